@@ -1,0 +1,54 @@
+"""How many samples go through the model at once."""
+
+import gc
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+# On a CPU, larger chunks are no faster: their activations no longer fit the caches.
+HOST_BUDGET = 192 * 2**20
+# Of the free memory. The rest is for the backward pass's own buffers and for other processes.
+GPU_SHARE = 0.25
+LARGEST_CHUNK = 1024
+
+
+class Chunker:
+    """Sizes chunks to the memory, and remembers the limit once memory has run out."""
+
+    def __init__(self, size: int | None = None, lockstep: bool = False) -> None:
+        self.size = size or 1
+        self.ran_out = False
+        self._given = size
+        self._limit = size or LARGEST_CHUNK
+        self._lockstep = lockstep  # ranks that share a model must make the same passes, whatever their memory
+
+    def fit(self, bytes_per_sample: int, device: torch.device) -> None:
+        budget = HOST_BUDGET
+        if device.type == "cuda" and not self._lockstep:
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            budget = int(GPU_SHARE * (torch.cuda.mem_get_info(device)[0] + cached))
+        # A power of two, so that the shapes stay the same when the free memory moves a little.
+        fitting = 2 ** (max(budget // max(bytes_per_sample, 1), 1).bit_length() - 1)
+        self.size = min(self._given or fitting, self._limit)
+
+    def attempt(self, work: Callable[[], T]) -> T:
+        """Runs `work`, which reads `self.size`, again with half the size for as long as memory runs out."""
+        while True:
+            try:
+                return work()
+            except Exception as error:
+                if not is_out_of_memory(error) or self.size == 1 or self._lockstep:
+                    raise
+            # Outside the `except` block, whose traceback holds on to the failed pass's tensors.
+            self._limit = self.size = self.size // 2
+            self.ran_out = True
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "_STATUS_ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

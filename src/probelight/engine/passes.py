@@ -1,0 +1,229 @@
+"""The passes that methods are made of, on some samples of the probe."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from probelight.engine import trees
+from probelight.engine.attribution import Attribution
+from probelight.engine.call import Call
+from probelight.engine.chunks import Chunker
+from probelight.engine.layers import Layer
+from probelight.engine.plan import Needs, Plan
+from probelight.engine.rows import Rows
+from probelight.engine.tasks import Outcome
+from probelight.engine.trace import first_activation
+from probelight.engine.watching import ScoreKeeper, Squash
+from probelight.messages import ArgumentError
+
+# Gradients in float16 underflow to zero. Scaling the score by a power of two prevents that and is exact.
+HALF_PRECISION_SCALE = 256.0
+
+
+@dataclass(frozen=True)
+class LayerPass(Rows):
+    """Both are `(batch, channels, *layer grid)`."""
+
+    activation: Tensor
+    gradient: Tensor
+
+
+@dataclass(frozen=True)
+class SharedPass:
+    outcome: Outcome
+    score: Tensor
+    input_gradient: Tensor | None
+    layers: dict[Layer, LayerPass]
+
+
+class Passes:
+    """`call` holds the samples at `positions` in the probe. `background` holds real samples from outside it."""
+
+    def __init__(
+        self,
+        call: Call,
+        positions: Sequence[int],
+        background: Call | None,
+        plan: Plan,
+        needs: Collection[Needs],
+        chunker: Chunker,
+        seed: int,
+    ) -> None:
+        self.call, self.positions, self.plan, self.chunker, self.seed = call, positions, plan, chunker, seed
+        self.layout = plan.layout
+        self.inputs = plan.feed.read(call).detach()
+        self.mask = plan.feed.mask(call)
+        self._background = background
+        self._needs = needs
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @cached_property
+    def shared(self) -> SharedPass:
+        """One forward pass over the unchanged samples and at most one backward pass, for all methods together."""
+        parts = [self._share(rows) for rows, _ in self.blocks()]
+        gradients = [part.input_gradient for part in parts if part.input_gradient is not None]
+        return SharedPass(
+            Outcome.concatenate([part.outcome for part in parts]),
+            torch.cat([part.score for part in parts]),
+            torch.cat(gradients) if gradients else None,
+            {layer: LayerPass.concatenate([part.layers[layer] for part in parts]) for layer in parts[0].layers},
+        )
+
+    @property
+    def input_gradient(self) -> Tensor:
+        assert self.shared.input_gradient is not None, "the method must ask for it in `needs`"
+        return self.shared.input_gradient
+
+    def blocks(self, draws: int = 1) -> Iterator[tuple[slice, slice]]:
+        """Cuts samples x draws into chunks, as (rows, draws). A sample's draws come in order."""
+        rows = min(len(self), self.chunker.size)
+        step = max(self.chunker.size // rows, 1)
+        for row in range(0, len(self), rows):
+            for draw in range(0, draws, step):
+                yield slice(row, min(row + rows, len(self))), slice(draw, min(draw + step, draws))
+
+    def scores(self, inputs: Tensor, rows: slice) -> Tensor:
+        """The scores of changed versions of the samples `rows`: `(draws, rows, ...)` in, `(draws, rows)` out."""
+        repeated = list(range(len(self)))[rows] * len(inputs)
+        outcome = self.shared.outcome.take(rows).apply(lambda tensor: torch.cat([tensor] * len(inputs)))
+        call = self.call.take(repeated)
+        output, squashes = self.forward(call, inputs.flatten(0, 1))
+        return widened(self.plan.objective.score(output, squashes, call.batch, outcome)).view(inputs.shape[:2])
+
+    def gradients(self, inputs: Tensor, rows: slice) -> Tensor:
+        """The gradient of `scores`."""
+        inputs = inputs.detach().requires_grad_()
+        return self.backward(self.scores(inputs, rows), [inputs])[0]
+
+    def forward(self, call: Call, inputs: Tensor) -> tuple[Any, list[Squash]]:
+        fed = inputs.to(self.inputs.dtype, copy=True)  # the model may edit its input in place
+        with ScoreKeeper(self.plan.ignore_detach) as keeper:
+            return self.plan.feed.run(call, fed), keeper.squashes
+
+    def backward(self, scores: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
+        if not scores.requires_grad:  # as when a detector finds nothing
+            return [widened(torch.zeros_like(source)) for source in sources]
+        half = self.inputs.dtype == torch.float16 or torch.is_autocast_enabled(scores.device.type)
+        seed = torch.full_like(scores, HALF_PRECISION_SCALE if half else 1.0)
+        gradients = torch.autograd.grad(scores, sources, seed, materialize_grads=True)
+        return [widened(gradient) / HALF_PRECISION_SCALE if half else widened(gradient) for gradient in gradients]
+
+    def baselines(self, given: Tensor | None, real: bool = False) -> Tensor:
+        """`(n, *input shape)`: those given, else the background if `real` and there is one, else zeros."""
+        if given is None:
+            if not real or self._background is None:
+                return widened(torch.zeros_like(self.inputs[:1]))
+            return widened(torch.cat([self._resized(self._background, row) for row in range(self._background.size)]))
+        baselines = self.plan.feed.convert(self.call, given.detach().to(self.inputs.device, copy=True))
+        if baselines.shape[1:] != self.inputs.shape[1:] or not len(baselines):
+            expected = ", ".join(map(str, self.inputs.shape[1:]))
+            raise ArgumentError(f"`baselines` has shape {tuple(given.shape)}. Pass one of shape (n, {expected}).")
+        return widened(baselines.to(self.inputs.dtype))
+
+    @torch.no_grad()
+    def scores_at(self, baselines: Tensor) -> Tensor:
+        """`(baselines, samples)`: each sample's score with each baseline in its place."""
+        alone = list(self.call.arguments.fields) == [self.plan.feed.path] and self.mask is None
+        if alone and self.call.parameter_names is not None and not callable(self.plan.objective.target):
+            return torch.stack([self._scores_of_all(baseline) for baseline in baselines])
+        scores = self.shared.score.new_empty(len(baselines), len(self))
+        for rows, draws in self.blocks(len(baselines)):
+            scores[draws, rows] = self.scores(baselines[draws, None].expand(-1, *self.inputs[rows].shape), rows)
+        return scores
+
+    def signed(self, values: Tensor, **fields: Any) -> Attribution:
+        """The attribution for input-shaped values whose sign means for or against."""
+        total = self.layout.channels_first(values).sum(1)
+        return Attribution(values, total.abs(), total, **fields)
+
+    def unsigned(self, values: Tensor, **fields: Any) -> Attribution:
+        """The attribution for a gradient, whose sign tells only which way the input would have to move."""
+        return Attribution(values, self.layout.channels_first(values).abs().amax(1), **fields)
+
+    def on_input_grid(self, maps: Tensor) -> Tensor:
+        """Stretches `(batch, *any grid)` over the input."""
+        mode = ("linear", "bilinear", "trilinear")[maps.ndim - 2]
+        return F.interpolate(maps[:, None], self.layout.grid(self.inputs), mode=mode)[:, 0]
+
+    def hook(self, layer: Layer, edit: Callable[[Tensor], Tensor]) -> Any:
+        """A context in which, for one pass, `edit` replaces the layer's output."""
+        calls = count()
+
+        def replace_output(_: nn.Module, __: Any, output: Any) -> Any:
+            found = first_activation(output)
+            if next(calls) == layer.call and found:
+                return trees.substitute(output, {found[0]: edit(found[1])})
+            return None
+
+        return self.call.module.get_submodule(layer.path).register_forward_hook(replace_output)
+
+    def _share(self, rows: slice) -> SharedPass:
+        call = self.call.take(range(len(self))[rows])
+        layers = list(dict.fromkeys(needs.layer for needs in self._needs if needs.layer))
+        inputs = self.inputs[rows].detach().requires_grad_(any(needs.input_gradient for needs in self._needs))
+        activations: dict[Layer, Tensor] = {}
+
+        def keeper(layer: Layer) -> Callable[[Tensor], Tensor]:
+            def keep(activation: Tensor) -> Tensor:
+                # Unless the input's gradient is needed, the graph starts here and the layers before cost no more.
+                activations[layer] = activation if activation.requires_grad else activation.clone().requires_grad_()
+                return activations[layer].clone()  # an in-place activation may come next
+
+            return keep
+
+        with ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(self.hook(layer, keeper(layer)))
+            output, squashes = self.forward(call, inputs)
+        with torch.no_grad():
+            positions = torch.tensor(self.positions[rows], device=inputs.device)
+            outcome = self.plan.objective.read(output, squashes, call.batch, positions).apply(Tensor.detach)
+        score = self.plan.objective.score(output, squashes, call.batch, outcome)
+        sources = [activations[layer] for layer in layers] + [inputs] * inputs.requires_grad
+        gradients = self.backward(score, sources) if sources else []
+        found = {
+            layer: LayerPass(widened(activation.detach()), gradient).apply(layer.arrangement.feature_maps)
+            for layer, activation, gradient in zip(layers, sources, gradients, strict=False)
+        }
+        return SharedPass(outcome, widened(score.detach()), gradients[-1] if inputs.requires_grad else None, found)
+
+    def _scores_of_all(self, baseline: Tensor) -> Tensor:
+        """Where the explained input is the only one, one pass over a baseline serves every sample."""
+        output, squashes = self.forward(self.call.take([0]), baseline[None])
+        objective = self.plan.objective
+        assert objective.task is not None
+        logits = objective.logits(output, squashes)
+        logits = logits.expand(len(self), *logits.shape[1:]) if isinstance(logits, Tensor) else logits * len(self)
+        return widened(objective.task.score(logits, self.shared.outcome))
+
+    def _resized(self, call: Call, row: int) -> Tensor:
+        sample = self.plan.feed.read(call.take([row]))
+        return sample if sample.shape[1:] == self.inputs.shape[1:] else F.interpolate(sample, self.inputs.shape[2:])
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """At least float32: sums and statistics in half precision would be too coarse."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def completed(attribution: Attribution, passes: Passes) -> Attribution:
+    """Adds what is the same for every method, and clears the padding."""
+    outcome, mask = passes.shared.outcome, passes.mask
+    if mask is not None:
+        signed = attribution.signed_heatmap
+        attribution = replace(
+            attribution,
+            heatmap=attribution.heatmap.where(mask, 0),
+            signed_heatmap=None if signed is None else signed.where(mask, 0),
+        )
+    known = {name: getattr(outcome, name) for name in ("target", "label", "prediction", "confidence")}
+    return replace(attribution, mask=mask, **known)

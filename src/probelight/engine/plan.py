@@ -1,0 +1,75 @@
+"""Everything that is worked out from the trace. A plan holds no tensors of the pass, so it can be kept between runs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from probelight.engine.call import Call
+from probelight.engine.inputs import Feed, Tokens, choose_feed
+from probelight.engine.layers import Layer, LayerFinder
+from probelight.engine.layout import Layout, find_layout
+from probelight.engine.objective import Objective, find_objective
+from probelight.engine.options import Options
+from probelight.engine.tasks import Detection, Segmentation
+from probelight.engine.trace import TRACED, trace
+from probelight.messages import Messages, NotApplicableError
+
+
+@dataclass(frozen=True)
+class Plan:
+    feed: Feed
+    layout: Layout
+    objective: Objective
+    ignore_detach: bool
+    bytes_per_sample: int  # of a pass that keeps its activations
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a method takes from the shared pass."""
+
+    input_gradient: bool = False
+    layer: Layer | None = None
+
+
+class Survey:
+    """Traces the model once, and answers the methods' questions about it."""
+
+    def __init__(self, call: Call, options: Options, messages: Messages) -> None:
+        feed = choose_feed(call, options.input)
+        self.module = call.module
+        self.trace = traced = trace(call, feed)
+        layout = find_layout(traced, isinstance(feed, Tokens), options.kind, messages)
+        objective = find_objective(call, feed.path, layout.grid(traced.input), traced, options, messages)
+        self.plan = Plan(feed, layout, objective, traced.ignore_detach, traced.recorder.bytes // TRACED)
+
+        batch = call.batch.take([0] * TRACED)
+        positions = torch.zeros(TRACED, dtype=torch.long, device=traced.input.device)
+        outcome = objective.read(traced.output, traced.squashes, batch, positions)
+        self.score: Tensor = objective.score(traced.output, traced.squashes, batch, outcome)
+
+        name = call.names_of(feed.path)[0] or "the batch"
+        messages.inform(f"explaining {objective.describe()}; input: {name} ({layout.kind}).")
+        if traced.recorder.mixes_samples:
+            messages.warn(
+                "a BatchNorm uses the batch's statistics in eval mode, so each map also depends on the other samples "
+                "of its chunk. Build it with `track_running_stats=True` for maps of single samples."
+            )
+
+    def require_gradient(self) -> None:
+        if not self.trace.differentiable or not self.score.requires_grad:
+            raise NotApplicableError(
+                "The score has no gradient for the input: the model leaves torch or rounds to integers on the way. "
+                "Pass `forward=` or `target=` with a differentiable function."
+            )
+
+    def layer(self, wanted: str | nn.Module | None) -> Layer:
+        self.require_gradient()
+        return self._finder.automatic if wanted is None else self._finder.named(wanted)
+
+    @cached_property
+    def _finder(self) -> LayerFinder:
+        dense = isinstance(self.plan.objective.task, Segmentation | Detection)
+        return LayerFinder(self.module, self.trace, self.plan.layout, self.score, dense)

@@ -1,0 +1,82 @@
+"""Watching the operations of a forward pass, functional ones included."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+SQUASHING = {"softmax", "log_softmax", "special_softmax", "special_log_softmax", "sigmoid", "log_sigmoid"}
+
+
+@dataclass(frozen=True)
+class Operation:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """The same for the function, the method and the in-place form: "relu" for `x.relu_()`."""
+        return getattr(self.function, "__name__", "").strip("_")
+
+    @property
+    def in_place(self) -> bool:
+        name = getattr(self.function, "__name__", "")
+        return (name.endswith("_") and not name.endswith("__")) or bool(self.kwargs.get("inplace"))
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+
+class Interceptor(TorchFunctionMode):
+    """Hands every torch operation to `intercept`, which returns its result."""
+
+    def intercept(self, operation: Operation) -> Any:
+        raise NotImplementedError
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.intercept(Operation(func, args, kwargs or {}))
+
+
+@dataclass(frozen=True)
+class Squash:
+    """One softmax, log-softmax or sigmoid."""
+
+    input: Tensor
+    output: Tensor
+    axis: int | None  # None for a sigmoid
+
+
+class ScoreKeeper(Interceptor):
+    """Keeps the score within reach: records what goes into each softmax, and keeps autograd on in frozen parts."""
+
+    def __init__(self, ignore_detach: bool = False) -> None:
+        super().__init__()
+        self.squashes: list[Squash] = []
+        self.ignore_detach = ignore_detach
+        self.differentiable = torch.is_grad_enabled()
+
+    def intercept(self, operation: Operation) -> Any:
+        name = operation.name
+        if self.differentiable:
+            if name == "set_grad_enabled" and not operation.args[0]:
+                return None
+            if name == "detach" and self.ignore_detach:
+                return operation.args[0]
+            if torch.is_inference_mode_enabled():
+                with torch.inference_mode(False), torch.enable_grad():
+                    return self.intercept(operation)
+        if name not in SQUASHING:
+            return operation.run()
+        logits = operation.argument(0, "input")
+        logits = logits.clone() if operation.in_place else logits
+        axis = operation.argument(1, "dim")
+        axis = None if "sigmoid" in name else (1 if axis is None else axis) % logits.ndim
+        self.squashes.append(Squash(logits, operation.run(), axis))
+        return self.squashes[-1].output

@@ -1,0 +1,74 @@
+"""Errors, warnings and lines of information."""
+
+import difflib
+import logging
+import warnings
+from collections.abc import Iterable
+
+
+class ProbelightError(ValueError):
+    """The model cannot be explained as it stands. The message names the cause and the cure."""
+
+
+class ArgumentError(ProbelightError):
+    """An argument does not fit this model or its data."""
+
+
+class NotApplicableError(ArgumentError):
+    """A method cannot be right for this model."""
+
+
+class ProbelightWarning(UserWarning):
+    """Something was left out or is in doubt. Training goes on."""
+
+
+log = logging.getLogger("probelight")
+log.setLevel(logging.INFO)
+_console = logging.StreamHandler()
+_console.addFilter(lambda _: not logging.root.handlers)  # an application that sets up logging prints it itself
+log.addHandler(_console)
+
+
+class Messages:
+    """Says each thing once, however many runs meet it."""
+
+    def __init__(self, speaker: str = "probelight", silent: bool = False) -> None:
+        self.speaker = speaker
+        self.silent = silent
+        self._topics: set[str] = set()
+
+    def inform(self, text: str) -> None:
+        if self._is_new(text):
+            self.announce(text)
+
+    def announce(self, text: str) -> None:
+        """For an event, which may happen again."""
+        if not self.silent:
+            log.info("%s: %s", self.speaker, text)
+
+    def warn(self, text: str, topic: str | None = None) -> None:
+        """`topic` stands for texts that vary in their details but report one fault."""
+        if not self.silent and self._is_new(topic or text):
+            warnings.warn(f"{self.speaker}: {text}", ProbelightWarning, stacklevel=2)
+
+    def _is_new(self, topic: str) -> bool:
+        new = topic not in self._topics
+        self._topics.add(topic)
+        return new
+
+
+def unknown(kind: str, name: str, choices: Iterable[str]) -> ArgumentError:
+    """The error for a mistyped name, with its near matches."""
+    known = list(choices)
+    same_ending = [choice for choice in known if choice.endswith(f".{name}")]
+    near = list(dict.fromkeys(same_ending + difflib.get_close_matches(name, known)))[:4]
+    if near:
+        return ArgumentError(f"Unknown {kind} {name!r}. Did you mean {' or '.join(map(repr, near))}?")
+    more = ", ..." if len(known) > 30 else ""
+    return ArgumentError(f"Unknown {kind} {name!r}. Choose from: {', '.join(known[:30])}{more}.")
+
+
+def require_count(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ArgumentError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
+    return value
