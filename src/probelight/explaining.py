@@ -1,0 +1,167 @@
+"""Runs methods over a batch: `explain` for users, and the `Explainer` that the callback shares with it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from probelight.engine import trees
+from probelight.engine.attribution import Attribution
+from probelight.engine.batch import Batch
+from probelight.engine.call import Call, Forward, takes_keywords
+from probelight.engine.chunks import Chunker
+from probelight.engine.inputs import ImageList
+from probelight.engine.isolation import device_of, isolated
+from probelight.engine.layout import Kind
+from probelight.engine.options import Options, Target
+from probelight.engine.passes import Passes, completed
+from probelight.engine.plan import Needs, Plan, Survey
+from probelight.engine.rows import padded_cat
+from probelight.engine.tasks import Outcome
+from probelight.messages import ArgumentError, Messages, NotApplicableError
+from probelight.methods.base import Method
+from probelight.methods.registry import MethodSpec, build_methods
+
+# Given a method's name, a context that may swallow that method's failure.
+Guard = Callable[[str], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The maps of some samples, with what is needed to show them."""
+
+    attributions: dict[str, Attribution]
+    outcome: Outcome
+    inputs: Tensor  # as the model got them; ids for text
+
+    def cpu(self) -> Self:
+        attributions = {name: attribution.cpu() for name, attribution in self.attributions.items()}
+        return type(self)(attributions, self.outcome.cpu(), self.inputs.cpu())
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """A method that failed on any part is left out."""
+        names = [name for name in parts[0].attributions if all(name in part.attributions for part in parts)]
+        return cls(
+            {name: Attribution.concatenate([part.attributions[name] for part in parts]) for name in names},
+            Outcome.concatenate([part.outcome for part in parts]),
+            padded_cat([part.inputs for part in parts]),
+        )
+
+
+@dataclass(frozen=True)
+class Explainer:
+    """The methods that apply to a model, and the plan for running them. Use it inside `isolated`."""
+
+    plan: Plan
+    methods: dict[Method, Needs]
+    seed: int
+
+    @classmethod
+    def prepare(
+        cls,
+        call: Call,
+        methods: Sequence[Method],
+        options: Options,
+        messages: Messages,
+        optional: bool,
+        guard: Guard = nullcontext,
+    ) -> Self:
+        """`optional` methods are the default ones: where one does not apply, it is left out."""
+        survey = Survey(call, options, messages)
+        applicable = {}
+        for method in methods:
+            with guard(method.name):
+                try:
+                    applicable[method] = needs = method.needs(survey)
+                except NotApplicableError as error:
+                    if not optional:
+                        raise NotApplicableError(f"{method.name} cannot explain this model. {error}") from None
+                    messages.inform(f"{method.name} is left out. {error}")
+                    continue
+                if needs.layer is not None:
+                    messages.inform(f"{method.name} uses layer {needs.layer.name}.")
+        return cls(survey.plan, applicable, options.seed)
+
+    def run(
+        self,
+        call: Call,
+        positions: Sequence[int],
+        background: Call | None,
+        chunker: Chunker,
+        guard: Guard = nullcontext,
+    ) -> Explanation:
+        """Explains the samples of `call` at `positions`."""
+        chunker.fit(self.plan.bytes_per_sample, device_of(call.module))
+        if not isinstance(self.plan.feed, ImageList):
+            return self._run(call, positions, background, chunker, guard)
+        # One image at a time: together, a detector would pad them all to one size and shift their maps.
+        return Explanation.concatenate([self._run(call, [at], background, chunker, guard) for at in positions])
+
+    def _run(
+        self, call: Call, positions: Sequence[int], background: Call | None, chunker: Chunker, guard: Guard
+    ) -> Explanation:
+        call = call.take(positions)
+        passes = Passes(call, positions, background, self.plan, self.methods.values(), chunker, self.seed)
+        outcome = chunker.attempt(lambda: passes.shared).outcome
+        attributions = {}
+        for method, needs in self.methods.items():
+            with guard(method.name):
+                attributions[method.name] = completed(chunker.attempt(partial(method.attribute, passes, needs)), passes)
+        given = call.arguments.fields[self.plan.feed.path]
+        return Explanation(attributions, outcome, given if isinstance(given, Tensor) else passes.inputs)
+
+
+class _OncePerProcess(Messages):
+    """`explain` is often called in a loop. Python's own filter already shows a repeated warning once."""
+
+    def warn(self, text: str, topic: str | None = None) -> None:
+        Messages().warn(text)
+
+
+_messages = _OncePerProcess()
+
+
+def explain(
+    model: nn.Module,
+    inputs: Any,
+    methods: MethodSpec | Sequence[MethodSpec] | None = None,
+    *,
+    target: Target | Sequence[int] = "auto",
+    forward: Forward | None = None,
+    input: str | int | None = None,
+    output: str | int | None = None,
+    task: str | None = None,
+    kind: Kind | None = None,
+    chunk_size: int | None = None,
+    seed: int = 0,
+) -> dict[str, Attribution]:
+    """Explains `model` on a batch, and leaves it as it was. Returns an `Attribution` for each method's name.
+
+    `inputs` is a tensor, a tuple of positional arguments or a mapping of keyword arguments. The other arguments are
+    those of `ExplanationMonitor`; `target` may also hold a class for each sample.
+    """
+    if isinstance(target, Sequence) and not isinstance(target, str):
+        target = torch.tensor(target)
+    options = Options(target, input=input, output=output, task=task, kind=kind, chunk_size=chunk_size, seed=seed)
+    built = build_methods(methods)
+    with isolated(model, seed):
+        call = _call_for(model, inputs, forward)
+        explainer = Explainer.prepare(call, built, options, _messages, optional=methods is None)
+        return explainer.run(call, range(call.size), None, Chunker(chunk_size)).attributions
+
+
+def _call_for(model: nn.Module, inputs: Any, forward: Forward | None) -> Call:
+    device = device_of(model) if any(True for _ in model.parameters()) else None
+    batch = Batch.of(trees.map_tensors(inputs, lambda tensor: tensor.detach().to(device, copy=True)))
+    if batch.size == 0:
+        raise ArgumentError("`inputs` is empty. Pass at least one sample.")
+    if forward is not None:
+        return Call.through(model, forward, batch)
+    if isinstance(inputs, Mapping) and takes_keywords(model, inputs):
+        return Call.direct(model, model, (), batch.tree, batch)
+    return Call.direct(model, model, batch.tree if isinstance(inputs, tuple) else (batch.tree,), {}, batch)

@@ -1,0 +1,43 @@
+"""What every method has in common."""
+
+import re
+from typing import ClassVar
+
+from probelight.engine.attribution import Attribution
+from probelight.engine.passes import Passes
+from probelight.engine.plan import Needs, Survey
+from probelight.messages import ArgumentError
+
+# These stand where a method's name does in the logged keys.
+RESERVED_NAMES = {"overview", "seconds", "shortcut", "representation", "test", "about", "samples"}
+
+
+class Method:
+    """A method says what it needs of the shared pass, and then gives its formula."""
+
+    default_name: ClassVar[str]
+
+    def __init__(self, *, name: str | None = None) -> None:
+        self.name = checked_name("A method's name", self.default_name if name is None else name)
+
+    @property
+    def uses_background(self) -> bool:
+        """Whether the callback should take real samples for it to compare with."""
+        return False
+
+    def needs(self, survey: Survey) -> Needs:
+        """Raises `NotApplicableError` if the method cannot be right for this model."""
+        survey.require_gradient()
+        return Needs()
+
+    def attribute(self, passes: Passes, needs: Needs) -> Attribution:
+        raise NotImplementedError
+
+
+def checked_name(what: str, name: str) -> str:
+    """Names become logged keys, and W&B makes file paths of those."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+ -]{0,49}", name):
+        raise ArgumentError(f"{what} must be 1 to 50 letters, digits, spaces or `_.+-`, not {name!r}.")
+    if name in RESERVED_NAMES:
+        raise ArgumentError(f"{what} cannot be {name!r}, which is reserved for other logged keys. Choose another.")
+    return name

@@ -1,0 +1,19 @@
+"""Methods that need the input's gradient and nothing more."""
+
+from probelight.engine.attribution import Attribution
+from probelight.engine.passes import Passes
+from probelight.engine.plan import Needs, Survey
+from probelight.methods.base import Method
+
+
+class Saliency(Method):
+    """The gradient of the score, drawn as its largest size over channels (Simonyan et al., arXiv 1312.6034)."""
+
+    default_name = "saliency"
+
+    def needs(self, survey: Survey) -> Needs:
+        survey.require_gradient()
+        return Needs(input_gradient=True)
+
+    def attribute(self, passes: Passes, needs: Needs) -> Attribution:
+        return passes.unsigned(passes.input_gradient)

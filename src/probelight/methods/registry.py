@@ -1,0 +1,38 @@
+"""From what a user passes as `methods` to method objects."""
+
+from collections.abc import Sequence
+
+from probelight import methods
+from probelight.messages import ArgumentError, unknown
+from probelight.methods.base import Method
+
+MethodSpec = str | Method
+
+DEFAULT_METHODS = ("gradcam", "saliency", "shap")
+
+_EXPORTED = [getattr(methods, name) for name in methods.__all__]
+BY_NAME: dict[str, type[Method]] = {kind.default_name: kind for kind in _EXPORTED if hasattr(kind, "default_name")}
+
+
+def build_methods(specs: MethodSpec | Sequence[MethodSpec] | None) -> list[Method]:
+    specs = DEFAULT_METHODS if specs is None else specs
+    built = [_build(spec) for spec in (specs if isinstance(specs, list | tuple) else [specs])]
+    if not built:
+        raise ArgumentError("`methods` is empty. Name at least one, or leave it out for the default ones.")
+    names = [method.name for method in built]
+    for name in names:
+        if names.count(name) > 1:
+            raise ArgumentError(f"Two methods have the duplicate name {name!r}. Give one of them another `name=`.")
+    return built
+
+
+def _build(spec: object) -> Method:
+    if isinstance(spec, Method):
+        return spec
+    if isinstance(spec, type) and issubclass(spec, Method):
+        return spec()
+    if not isinstance(spec, str):
+        raise ArgumentError(f"`methods` takes names and method objects, not {spec!r}.")
+    if spec not in BY_NAME:
+        raise unknown("method", spec, BY_NAME)
+    return BY_NAME[spec]()

@@ -1,0 +1,77 @@
+"""Statistics of heatmaps `(batch, *grid)`. Each gives a value per sample, and NaN where a map is empty or not finite.
+
+A `mask` marks the positions that are not padding. Heatmaps are zero on padding.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+BORDER_WIDTH = 0.1  # of each axis, at both ends
+
+
+def is_nonfinite(heatmap: Tensor) -> Tensor:
+    return ~heatmap.flatten(1).sum(1).isfinite()
+
+
+def is_empty(heatmap: Tensor) -> Tensor:
+    return heatmap.flatten(1).sum(1) == 0
+
+
+def shares(heatmap: Tensor) -> Tensor:
+    """Each position's share of its map, flattened."""
+    flat = heatmap.flatten(1)
+    total = flat.sum(1, keepdim=True)
+    return flat / total.where(total.isfinite(), torch.nan)
+
+
+def entropy(heatmap: Tensor, mask: Tensor | None = None) -> Tensor:
+    """0 for a single point, 1 for an even map."""
+    mass = shares(heatmap)
+    return -torch.xlogy(mass, mass).sum(1) / _positions(heatmap, mask).clamp(min=2).log()
+
+
+def gini(heatmap: Tensor, mask: Tensor | None = None) -> Tensor:
+    """0 for an even map, nearly 1 for a single point."""
+    ordered = shares(heatmap).sort(1, descending=True).values
+    rank = torch.arange(1, ordered.shape[1] + 1).to(ordered)
+    positions = _positions(heatmap, mask)
+    return (positions + 1 - 2 * ordered @ rank) / positions
+
+
+def border_mass(heatmap: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The share that lies in the outer tenth of any axis. An even map of an image has 0.36."""
+    inside = torch.ones_like(heatmap, dtype=torch.bool)
+    for axis, size in enumerate(heatmap.shape[1:], start=1):
+        length = torch.tensor(size) if mask is None else mask.sum(axis, keepdim=True)
+        width = (length * BORDER_WIDTH).round().clamp(min=1)
+        place = torch.arange(size, device=heatmap.device).view(-1, *[1] * (heatmap.ndim - axis - 1))
+        inside &= (place >= width) & (place < length - width)
+    return (shares(heatmap) * ~inside.flatten(1)).sum(1)
+
+
+def magnitude(heatmap: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The mean of the map, in the method's own units."""
+    mean = heatmap.flatten(1).sum(1) / _positions(heatmap, mask)
+    return mean.where((mean > 0) & mean.isfinite(), torch.nan)
+
+
+def drift(heatmap: Tensor, previous: Tensor) -> Tensor:
+    """The share of the map that has moved: 0 for the same map at any scale, 1 for maps that do not overlap."""
+    return (shares(heatmap) - shares(previous)).abs().sum(1) / 2
+
+
+def agreement(heatmap: Tensor, other: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Pearson's correlation between two maps."""
+    positions = _positions(heatmap, mask)[:, None]
+    first, second = (
+        (shares(maps) * positions - 1) * (1 if mask is None else mask.flatten(1)) for maps in (heatmap, other)
+    )
+    return (first * second).sum(1) / (first.square().sum(1) * second.square().sum(1)).sqrt()
+
+
+def _positions(heatmap: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return heatmap.new_full((len(heatmap),), math.prod(heatmap.shape[1:]))
+    return mask.flatten(1).sum(1).to(heatmap)

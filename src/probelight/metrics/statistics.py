@@ -1,0 +1,120 @@
+"""The statistics as torchmetrics classes. `update` takes an `Attribution`, or heatmaps `(batch, *grid)`."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from probelight.engine.attribution import Attribution
+from probelight.metrics import functional
+
+Maps = Attribution | Tensor
+
+
+class Statistic(Metric):
+    """The mean of `per_sample` over the samples for which it is finite, and NaN if there are none."""
+
+    name: ClassVar[str]
+    full_state_update = False
+    total: Tensor
+    count: Tensor
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.add_state("total", torch.tensor(0.0), dist_reduce_fx="sum")
+        self.add_state("count", torch.tensor(0), dist_reduce_fx="sum")
+
+    def per_sample(self, maps: Attribution, *others: Any) -> Tensor:
+        raise NotImplementedError
+
+    def update(self, maps: Maps, *others: Any) -> None:
+        values = self.per_sample(as_attribution(maps), *others).to(self.total)
+        self.total += values[values.isfinite()].sum()
+        self.count += values.isfinite().sum()
+
+    def compute(self) -> Tensor:
+        return self.total / self.count
+
+
+def as_attribution(maps: Maps) -> Attribution:
+    return maps if isinstance(maps, Attribution) else Attribution(maps, maps)
+
+
+class Entropy(Statistic):
+    name = "entropy"
+
+    def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
+        return functional.entropy(maps.heatmap, maps.mask)
+
+
+class Gini(Statistic):
+    name = "gini"
+
+    def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
+        return functional.gini(maps.heatmap, maps.mask)
+
+
+class BorderMass(Statistic):
+    name = "border_mass"
+
+    def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
+        return functional.border_mass(maps.heatmap, maps.mask)
+
+
+class Magnitude(Statistic):
+    name = "magnitude"
+
+    def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
+        return functional.magnitude(maps.heatmap, maps.mask)
+
+
+class Drift(Statistic):
+    """`update(maps, previous)`"""
+
+    name = "drift"
+
+    def per_sample(self, maps: Attribution, *others: Maps) -> Tensor:
+        (previous,) = others
+        return functional.drift(maps.heatmap, as_attribution(previous).heatmap)
+
+
+class Agreement(Statistic):
+    """`update(maps, *others)`: the mean correlation with the maps of other methods."""
+
+    name = "agreement"
+
+    def per_sample(self, maps: Attribution, *others: Maps) -> Tensor:
+        each = [functional.agreement(maps.heatmap, as_attribution(other).heatmap, maps.mask) for other in others]
+        return torch.stack(each).nanmean(0)
+
+
+class _Reported(Statistic):
+    """A figure that the method reports itself, in the `Attribution` field of this name."""
+
+    def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
+        values: Tensor | None = getattr(maps, self.name)
+        usable = ~(functional.is_empty(maps.heatmap) | functional.is_nonfinite(maps.heatmap))
+        return torch.empty(0) if values is None else values.where(usable, torch.nan)
+
+
+class CompletenessError(_Reported):
+    name = "completeness_error"
+
+
+class SamplingError(_Reported):
+    name = "sampling_error"
+
+
+class EmptyFraction(Statistic):
+    name = "empty_fraction"
+
+    def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
+        return functional.is_empty(maps.heatmap)
+
+
+class NonFiniteFraction(Statistic):
+    name = "nonfinite_fraction"
+
+    def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
+        return functional.is_nonfinite(maps.heatmap)
