@@ -1,0 +1,41 @@
+"""Lightning comes as two packages with separate classes. A callback must be an instance of both."""
+
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+
+def _installed() -> list[ModuleType]:
+    packages = []
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            packages.append(import_module(name))
+        except ImportError:
+            continue
+    if not packages:
+        raise ImportError("probelight needs Lightning. Run `pip install pytorch-lightning`.")
+    return packages
+
+
+PACKAGES = _installed()
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback
+else:
+
+    class Callback(*(package.Callback for package in PACKAGES)):
+        pass
+
+
+def is_a(instance: Any, class_name: str) -> bool:
+    """`isinstance` for a class of either package."""
+    return any(kind.__name__ == class_name for kind in type(instance).__mro__)
+
+
+def defines(module: Any, method: str) -> bool:
+    """Whether the user's LightningModule has its own version of this method."""
+    owner = next(kind for kind in type(module).__mro__ if method in vars(kind))
+    return callable(getattr(module, method)) and (owner.__name__ != "LightningModule" or method in vars(module))
+
+
+__all__ = ["PACKAGES", "Callback", "defines", "is_a"]

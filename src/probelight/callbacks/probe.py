@@ -1,0 +1,72 @@
+"""The user's description of which samples to explain."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from probelight.engine import trees
+from probelight.engine.batch import Batch
+from probelight.messages import ArgumentError, require_count
+from probelight.methods.base import checked_name
+
+DEFAULT_SIZE = 16
+
+
+class Probe:
+    """The samples that are explained at every run. Give one of `size`, `indices` and `batch`.
+
+    Args:
+        size: this many validation samples, spread over the classes.
+        indices: these samples of the validation data set.
+        batch: a batch of your own, in the form that the validation loader yields.
+        loader: which of several validation loaders the samples, and SHAP's background, come from.
+    """
+
+    def __init__(
+        self, size: int | None = None, *, indices: Iterable[int] | None = None, batch: Any = None, loader: int = 0
+    ) -> None:
+        if sum(given is not None for given in (size, indices, batch)) > 1:
+            raise ArgumentError("A Probe takes one of `size`, `indices` and `batch`, not several.")
+        self.loader = require_count("loader", loader, least=0)
+        self.indices = None if indices is None else _whole_numbers(indices)
+        # A copy, so that the probe stays the same whatever becomes of the user's tensors.
+        self.batch = None if batch is None else Batch.of(trees.map_tensors(batch, lambda x: x.detach().cpu().clone()))
+        if self.indices is not None:
+            size = len(self.indices)
+        elif self.batch is not None:
+            size = self.batch.size
+        if size == 0:
+            raise ArgumentError("The probe is empty. Give `size`, `indices` or `batch` at least one sample.")
+        self.size = require_count("size", DEFAULT_SIZE if size is None else size)
+
+    @property
+    def is_explicit(self) -> bool:
+        return self.indices is not None or self.batch is not None
+
+
+ProbeSpec = int | Probe | Mapping[str, int | Probe]
+
+
+def named_probes(spec: ProbeSpec) -> dict[str, Probe]:
+    """A single probe has the name ""."""
+    if not isinstance(spec, Mapping):
+        return {"": _as_probe(spec)}
+    if not spec:
+        raise ArgumentError("`probe` is an empty mapping. Give it at least one named probe.")
+    return {checked_name("A probe's name", name): _as_probe(probe) for name, probe in spec.items()}
+
+
+def _as_probe(spec: object) -> Probe:
+    if not isinstance(spec, int | Probe):
+        raise ArgumentError(
+            f"`probe` takes a count, a Probe or a mapping of names to those, not a {type(spec).__name__}. "
+            "Pass samples as `Probe(batch=...)` and indices as `Probe(indices=...)`."
+        )
+    return spec if isinstance(spec, Probe) else Probe(spec)
+
+
+def _whole_numbers(indices: Iterable[int]) -> list[int]:
+    try:
+        return [operator.index(index) for index in indices]
+    except TypeError:
+        raise ArgumentError(f"`indices` must be a list of whole numbers, not {indices!r}.") from None

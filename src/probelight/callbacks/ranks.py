@@ -1,0 +1,92 @@
+"""Sharing work between processes. Every rank must reach each exchange, whatever went wrong before it."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from probelight.callbacks.faults import Faults
+from probelight.callbacks.packages import is_a
+from probelight.messages import ProbelightError
+
+T = TypeVar("T")
+
+
+def why_unsupported(strategy: Any, allow_sharded: bool) -> str | None:
+    name = type(strategy).__name__
+    if is_a(strategy, "ModelParallelStrategy"):
+        if allow_sharded:
+            return None
+        return (
+            f"{name} needs every rank in every pass, so a failure on one rank would hang the others. "
+            "Pass `sharded=True` to accept that."
+        )
+    if is_a(strategy, "DeepSpeedStrategy") or is_a(strategy, "FSDPStrategy"):
+        return (
+            f"{name} owns the backward pass and keeps state in it, and extra passes are not verified to leave training "
+            "unchanged. Use DDP or ModelParallelStrategy, or call `explain()` on a checkpoint."
+        )
+    if is_a(strategy, "DDPStrategy") or (is_a(strategy, "SingleDeviceStrategy") and strategy.root_device.type != "xla"):
+        return None
+    return f"{name} is not verified to leave training unchanged. Use one device or DDP, or `explain()` on a checkpoint."
+
+
+class Ranks:
+    def __init__(self, trainer: Any) -> None:
+        self.rank: int = trainer.global_rank
+        self.count: int = trainer.world_size
+        self.sharded = is_a(trainer.strategy, "ModelParallelStrategy")
+
+    def share(self, size: int) -> range:
+        """The samples that this rank explains. Ranks that share a model all make the same passes."""
+        if self.sharded:
+            return range(size)
+        return range(-(-size * self.rank // self.count), -(-size * (self.rank + 1) // self.count))
+
+    def gather(self, own: T, faults: Faults | None = None) -> list[T | None]:
+        """Every rank's value, on every rank. None for one that could not be pickled."""
+        if self.count == 1:
+            return [own]
+        payload = pickle.dumps(None)
+        with faults.guard("Sending samples or maps to the other ranks") if faults else nullcontext():
+            payload = pickle.dumps(own)  # here, because a failure inside the collective would leave the others waiting
+        payloads: list[Any] = [None] * self.count
+        with torch.inference_mode(False):
+            distributed.all_gather_object(payloads, payload)
+            return [pickle.loads(payload) for payload in payloads]
+
+    def from_first(self, value: T, faults: Faults | None = None) -> T | None:
+        """Rank zero's value, on every rank."""
+        if self.count == 1:
+            return value
+        payload = [pickle.dumps(None)]
+        if self.rank == 0:
+            with faults.guard("Sending samples to the other ranks") if faults else nullcontext():
+                payload = [pickle.dumps(value)]
+        with torch.inference_mode(False):
+            distributed.broadcast_object_list(payload, src=0)
+            received: T | None = pickle.loads(payload[0])
+        return received
+
+    def alone(self) -> AbstractContextManager[Any]:
+        """Inside, a collective in the user's model raises instead of waiting for ranks that make other passes."""
+        return nullcontext() if self.count == 1 or self.sharded else _no_collectives()
+
+
+@contextmanager
+def _no_collectives() -> Iterator[None]:
+    class Refuse(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if "c10d" in func.namespace:
+                raise ProbelightError(
+                    f"The model talks to other ranks ({func.__name__}), and each rank explains its own samples. "
+                    "Pass `forward=`, a function (module, batch) -> output that does not."
+                )
+            return func(*args, **(kwargs or {}))
+
+    with Refuse():  # type: ignore[no-untyped-call]
+        yield

@@ -1,0 +1,91 @@
+"""When a callback runs. It knows nothing of what a run does."""
+
+from typing import Any
+
+from probelight.callbacks.monitors import watchers_of
+from probelight.callbacks.packages import Callback, defines
+from probelight.callbacks.selection import is_indexable
+from probelight.engine.isolation import is_unbuilt
+from probelight.messages import Messages, require_count
+
+
+class ScheduledCallback(Callback):
+    """Runs before training, and in each validation or test.
+
+    A run comes right after a batch, because only there are the weights surely those that validation sees: weight
+    averaging swaps them at the epoch's start and end, before or after us. That is the first batch, or the last one
+    where samples have to be copied out of the batches.
+    """
+
+    def __init__(self, name: str, every_n_validations: int) -> None:
+        self.name = name
+        self.every_n_validations = require_count("every_n_validations", every_n_validations)
+        self.messages = Messages(f"{type(self).__name__}[{name}]" if name != "xai" else type(self).__name__)
+        self.enabled = True
+        self.validations = 0
+        self._due = False
+
+    def run(self, trainer: Any, module: Any, before_training: bool = False) -> None:
+        raise NotImplementedError
+
+    def offer(self, trainer: Any, batch: Any, first: bool, loader: int) -> None:
+        """Sees each batch of a validation or test before the step can edit it."""
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self.enabled and not is_unbuilt(pl_module):
+            self.run(trainer, pl_module, before_training=True)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._due = not has_validation(trainer) and self._take_turn(trainer)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._due and trainer.is_last_batch:  # ahead of every callback that monitors us at the epoch's end
+            self._run_if_due(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._run_if_due(trainer, pl_module)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._due = not trainer.sanity_checking and self._take_turn(trainer)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._due or (self.enabled and trainer.sanity_checking):
+            self.offer(trainer, batch, batch_idx == 0, dataloader_idx)
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._due:
+            loop = trainer._active_loop
+            if loop.batch_progress.is_last_batch or all(map(is_indexable, loop._combined_loader.flattened)):
+                self._run_if_due(trainer, pl_module)
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._run_if_due(trainer, pl_module)
+
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _take_turn(self, trainer: Any) -> bool:
+        if not self.enabled or trainer.state.fn != "fit":
+            return self.enabled
+        self.validations += 1
+        if (self.validations - 1) % self.every_n_validations == 0:
+            return True
+        watchers = watchers_of(trainer, self.name)
+        if watchers:
+            self.messages.inform(f"running at every validation, because {watchers[0].key} is monitored.")
+        return bool(watchers)
+
+    def _run_if_due(self, trainer: Any, module: Any) -> None:
+        if self._due:
+            self._due = False
+            self.run(trainer, module)
+
+
+def has_validation(trainer: Any) -> bool:
+    return bool(trainer.enable_validation) and defines(trainer.lightning_module, "validation_step")

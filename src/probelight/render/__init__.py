@@ -1,0 +1,1 @@
+"""Turns inputs and attributions into pictures."""

@@ -1,0 +1,81 @@
+"""Tiles for grey, RGB and many-channel images."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from probelight.engine.attribution import Attribution
+from probelight.render.colours import Pixels, colourise, drawn_values, is_signed, scaled
+from probelight.render.scene import Normalisation, Scene
+
+TILE = 168  # pixels on the longer side
+IMAGE_WEIGHT = 0.35  # of the grey image under a map
+
+
+class ImageTiles:
+    def __init__(self, scene: Scene) -> None:
+        images = natural_colours(scene.layout.channels_first(scene.inputs), scene.naming.normalisation)
+        self.images = fitted(images if scene.mask is None else images * scene.mask[:, None])
+
+    def inputs(self) -> list[Image.Image]:
+        return [Image.fromarray(image) for image in as_pixels(self.images)]
+
+    def maps(self, attribution: Attribution) -> list[Image.Image]:
+        levels = scaled(fitted(drawn_values(attribution)[:, None].float())[:, 0])
+        return overlays(self.images, levels, is_signed(attribution))
+
+
+def natural_colours(images: Tensor, normalisation: Normalisation | None) -> Tensor:
+    """`(batch, 1 or 3, *grid)` from 0 to 1. Any other number of channels is shown as their mean."""
+    images = images.float().nan_to_num(0, 0, 0)
+    shown = _undo(images, normalisation)
+    if shown is None:
+        low, high = float(images.min()), float(images.max())
+        if low >= 0 and 0.2 < high <= 1:
+            shown = images
+        elif low >= 0 and 50 < high <= 255:
+            shown = images / 255
+        else:
+            shown = _stretched(images)
+    return shown if shown.shape[1] in (1, 3) else _stretched(shown.mean(1, keepdim=True))
+
+
+def fitted(images: Tensor, side: int = TILE) -> Tensor:
+    """Small images keep their square pixels, and large ones are averaged down."""
+    height, width = images.shape[-2:]
+    factor = side / max(height, width)
+    size = (max(round(height * factor), side // 4), max(round(width * factor), side // 4))
+    if factor >= 2:
+        return F.interpolate(images, size, mode="nearest-exact")
+    return F.interpolate(images, size, mode="bilinear", antialias=True)
+
+
+def as_pixels(images: Tensor) -> Pixels:
+    return (images * 255).round().byte().expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous().numpy()
+
+
+def overlays(images: Tensor, levels: Tensor, signed: bool) -> list[Image.Image]:
+    """The image is grey under the map, so that every colour is the map's."""
+    grey = (_stretched(images.mean(1)) * (255 * IMAGE_WEIGHT)).byte().numpy()[..., None]
+    colours = (colourise(levels, signed) * np.float32(1 - IMAGE_WEIGHT)).astype(np.uint8)
+    return [Image.fromarray(tile) for tile in colours + grey]
+
+
+def _undo(images: Tensor, normalisation: Normalisation | None) -> Tensor | None:
+    if normalisation is None or not {len(normalisation.mean), len(normalisation.std)} <= {1, images.shape[1]}:
+        return None
+    per_channel = (1, -1, *[1] * (images.ndim - 2))
+    undone = images * torch.tensor(normalisation.std).view(per_channel) + torch.tensor(normalisation.mean).view(
+        per_channel
+    )
+    if max(normalisation.mean) > 1:  # given in grey levels
+        undone = undone / 255
+    return undone.clamp(0, 1) if normalisation.given or (undone.min() > -0.1 and undone.max() < 1.1) else None
+
+
+def _stretched(images: Tensor) -> Tensor:
+    axes = tuple(range(1, images.ndim))
+    low, high = images.amin(axes, keepdim=True), images.amax(axes, keepdim=True)
+    return ((images - low) / (high - low)).nan_to_num(0.5)

@@ -1,0 +1,83 @@
+"""Drawing the user's text, literally and in any script for which the system has a font."""
+
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont
+
+from probelight.render.colours import INK, Colour
+
+SIZE = 14
+LINE = 18
+
+
+def write(
+    image: Image.Image, at: tuple[float, float], text: str, width: float, colour: Colour = INK, size: int = SIZE
+) -> None:
+    """Writes one line from the top left, shortened to `width`."""
+    text = shortened(" ".join(text.split()), width, size)
+    ImageDraw.Draw(image).text((at[0], at[1] + size), text, fill=colour, font=font_for(text, size), anchor="ls")
+
+
+@lru_cache(maxsize=4096)
+def length(text: str, size: int = SIZE) -> float:
+    return font_for(text, size).getlength(text)
+
+
+def shortened(text: str, width: float, size: int = SIZE) -> str:
+    text = text[:300]
+    if length(text, size) <= width:
+        return text
+    text = text[: int(len(text) * width / length(text, size)) + 1]
+    while text and length(f"{text}…", size) > width:
+        text = text[:-1]
+    return f"{text}…"
+
+
+def font_for(text: str, size: int = SIZE) -> ImageFont.FreeTypeFont:
+    return _font(_font_file(frozenset(character for character in text if not character.isascii())), size)
+
+
+@cache
+def _font(file: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(file, size)
+
+
+@lru_cache(maxsize=4096)
+def _font_file(characters: frozenset[str]) -> str:
+    """Matplotlib's own font if it has these characters, else the system font that has most of them."""
+    import matplotlib
+
+    bundled = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
+
+    def covered(face: Any) -> int:
+        return sum(face.get_char_index(ord(character)) != 0 for character in characters)
+
+    if not characters or covered(_face(bundled)) == len(characters):
+        return bundled
+    best, most = bundled, covered(_face(bundled))
+    for file in _system_fonts():
+        if (face := _face(file)) and covered(face) > most:
+            best, most = file, covered(face)
+            if most == len(characters):
+                break
+    return best
+
+
+@cache
+def _system_fonts() -> list[str]:
+    from matplotlib.font_manager import findSystemFonts
+
+    return sorted(findSystemFonts(), key=lambda file: ("Sans" not in file, "Regular" not in file, file))
+
+
+@lru_cache(maxsize=32)
+def _face(file: str) -> Any:
+    from matplotlib.ft2font import FT2Font
+
+    try:
+        face = FT2Font(file)
+    except (OSError, RuntimeError):
+        return None
+    return face if face.scalable else None

@@ -1,0 +1,75 @@
+"""What a picture shows besides the maps: the samples, and what the model made of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from probelight.engine.layout import Layout
+from probelight.engine.tasks import NO_LABEL, Outcome
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    mean: Sequence[float]
+    std: Sequence[float]
+    given: bool = False  # by the user; one that we found may not be the one that was applied
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How the user's numbers read to a person."""
+
+    classes: Mapping[int, str]
+    features: Sequence[str] | None = None
+    tokens: Callable[[list[int]], list[str]] | None = None
+    normalisation: Normalisation | None = None
+
+
+@dataclass(frozen=True)
+class Caption:
+    label: str
+    prediction: str
+    confidence: str
+    mistaken: bool
+
+
+@dataclass(frozen=True)
+class Scene:
+    inputs: Tensor
+    mask: Tensor | None
+    layout: Layout
+    outcome: Outcome
+    index: Sequence[int] | None
+    naming: Naming
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def take(self, rows: list[int]) -> "Scene":
+        mask = None if self.mask is None else self.mask[rows]
+        index = [row if self.index is None else self.index[row] for row in rows]
+        return Scene(self.inputs[rows], mask, self.layout, self.outcome.take(rows), index, self.naming)
+
+    def caption(self, row: int) -> Caption:
+        outcome = self.outcome
+        number = f"#{row if self.index is None else self.index[row]}"
+        label = number if outcome.label is None else f"{number} label: {self.name_of(outcome.label[row])}"
+        prediction = "" if outcome.prediction is None else f"pred: {self.name_of(outcome.prediction[row])}"
+        confidence = "" if outcome.confidence is None else f"({float(outcome.confidence[row]):.0%})"
+        return Caption(label, prediction, confidence, outcome.mistaken is not None and bool(outcome.mistaken[row]))
+
+    def name_of(self, value: Tensor) -> str:
+        if value.is_floating_point():
+            return f"{float(value):.4g}"
+        return "none" if value == NO_LABEL else self.naming.classes.get(int(value), str(int(value)))
+
+    def explained(self) -> str:
+        """What the maps are evidence for."""
+        target, label, prediction = self.outcome.target, self.outcome.label, self.outcome.prediction
+        if target is None:
+            return "the score"
+        for name, classes in (("the label", label), ("the prediction", prediction)):
+            if classes is not None and bool(((target == classes) | (classes == NO_LABEL)).all()):
+                return name
+        return f"class {self.name_of(target[0])}" if bool((target == target[0]).all()) else "the given classes"

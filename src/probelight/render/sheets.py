@@ -1,0 +1,121 @@
+"""Lays tiles out with their captions, a title and the colour scales."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from PIL import Image
+
+from probelight.engine.attribution import Attribution
+from probelight.metrics.functional import is_empty, is_nonfinite
+from probelight.render import lettering
+from probelight.render.colours import CARD, FAINT, INK, MISTAKE, PAPER, colour_table, is_signed
+from probelight.render.images import TILE, ImageTiles
+from probelight.render.lettering import LINE
+from probelight.render.scene import Caption, Scene
+
+MOST_SAMPLES = 64  # in a picture. Statistics cover the whole probe.
+GAP = 8
+TITLE_SIZE = 18
+
+
+class Tiles(Protocol):
+    """Draws one kind of data: a tile for each sample, all of one size."""
+
+    def inputs(self) -> list[Image.Image]: ...
+
+    def maps(self, attribution: Attribution) -> list[Image.Image]: ...
+
+
+class Sheets:
+    """The pictures of one run."""
+
+    def __init__(self, scene: Scene, attributions: Mapping[str, Attribution], when: str) -> None:
+        self.attributions, self.when = attributions, when
+        self.subtitle = f"Evidence for {scene.explained()}. Each map has its own scale."
+        shown = [row * len(scene) // min(len(scene), MOST_SAMPLES) for row in range(min(len(scene), MOST_SAMPLES))]
+        self.captions = [scene.caption(row) for row in shown]
+        tiles: Tiles = ImageTiles(scene.take(shown))
+        self.inputs = tiles.inputs()
+        self.maps = {name: _flagged(tiles, attribution.take(shown)) for name, attribution in attributions.items()}
+
+    def heatmaps(self, name: str) -> Image.Image:
+        attribution = self.attributions[name]
+        title = name if attribution.layer is None else f"{name} at {attribution.layer}"
+        return self._sheet(title, [self.maps[name]], [], [is_signed(attribution)])
+
+    def overview(self) -> Image.Image:
+        scales = sorted({is_signed(attribution) for attribution in self.attributions.values()})
+        return self._sheet("overview", [self.inputs, *self.maps.values()], ["input", *self.maps], scales)
+
+    def _sheet(
+        self, title: str, columns: list[list[Image.Image]], headings: list[str], scales: list[bool]
+    ) -> Image.Image:
+        """Each sample gets a card, with a tile from each of `columns`."""
+        cards = [_card(tiles, caption) for *tiles, caption in zip(*columns, self.captions, strict=True)]
+        width, height = cards[0].width + GAP, cards[0].height + GAP
+        across = _cards_across(len(cards), width, height)
+        top = GAP + 26 + 2 * (LINE + 2) + (LINE + 2) * bool(headings)
+        sheet = Image.new("RGB", (max(across * width + GAP, 480), top + math.ceil(len(cards) / across) * height), PAPER)
+        lettering.write(sheet, (GAP, GAP), f"{self.when}: {title}", sheet.width - 2 * GAP, size=TITLE_SIZE)
+        lettering.write(sheet, (GAP, GAP + 26), self.subtitle, sheet.width - 2 * GAP, FAINT)
+        for place, signed in enumerate(scales):
+            _draw_scale(sheet, (GAP + 220 * place, GAP + 26 + LINE + 2), signed)
+        for place, card in enumerate(cards):
+            sheet.paste(card, (GAP + place % across * width, top + place // across * height))
+        for place in range(across):
+            left = GAP + place * width
+            for heading, tiles in zip(headings, columns, strict=False):
+                lettering.write(sheet, (left + 2, top - LINE - 2), heading, tiles[0].width - 4)
+                left += tiles[0].width + 2
+        return sheet
+
+
+def _flagged(tiles: Tiles, attribution: Attribution) -> list[Image.Image]:
+    """An empty or broken map would pass for one that found little."""
+    drawn = tiles.maps(attribution)
+    for text, rows in (("empty map", is_empty(attribution.heatmap)), ("not finite", is_nonfinite(attribution.heatmap))):
+        for row in rows.nonzero().flatten().tolist():
+            drawn[row].paste(PAPER, (0, 0, int(lettering.length(text)) + 8, LINE + 2))
+            lettering.write(drawn[row], (4, 0), text, TILE, MISTAKE)
+    return drawn
+
+
+def _card(tiles: Sequence[Image.Image], caption: Caption) -> Image.Image:
+    width = max(sum(tile.width + 2 for tile in tiles) - 2, TILE)
+    one_line = width >= 3 * TILE
+    top = max(tile.height for tile in tiles)
+    card = Image.new("RGB", (width, top + 4 + LINE * (1 if one_line else 2)), PAPER)
+    left = 0
+    for tile in tiles:
+        card.paste(tile, (left, 0))
+        left += tile.width + 2
+    card.paste(MISTAKE if caption.mistaken else CARD, (0, top, width, card.height))
+    ink = PAPER if caption.mistaken else INK
+    room = width / 2 - 8 if one_line else width - 8
+    # The class name gives way, so that a long one does not push the confidence out.
+    prediction = f"{'✗ ' * caption.mistaken}{caption.prediction}"
+    prediction = lettering.shortened(prediction, room - lettering.length(f" {caption.confidence}") - 2)
+    lettering.write(card, (4, top + 1), caption.label, room, ink)
+    at = (width / 2 + 4, top + 1) if one_line else (4, top + 1 + LINE)
+    lettering.write(card, at, f"{prediction} {caption.confidence}", room, ink)
+    return card
+
+
+def _cards_across(count: int, width: int, height: int) -> int:
+    """Dashboards show a nearly square picture largest. Full rows are preferred."""
+
+    def misfit(across: int) -> float:
+        return (
+            abs(math.log(across * width / (math.ceil(count / across) * height) / 1.1)) + (-count % across) / count * 3
+        )
+
+    return min(range(1, count + 1), key=misfit)
+
+
+def _draw_scale(sheet: Image.Image, at: tuple[int, int], signed: bool) -> None:
+    low, high = ("against", "for") if signed else ("none", "most")
+    left = at[0] + int(lettering.length(low)) + 6
+    lettering.write(sheet, at, low, 100, FAINT)
+    sheet.paste(Image.fromarray(colour_table(signed)[None]).resize((96, 12)), (left, at[1] + 3))
+    lettering.write(sheet, (left + 102, at[1]), high, 100, FAINT)

@@ -1,0 +1,35 @@
+"""Which writer serves which logger."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from probelight.writers.files import write_pictures
+from probelight.writers.record import Record
+from probelight.writers.tensorboard import write_tensorboard
+from probelight.writers.wandb import write_wandb
+
+Writer = Callable[[Record], None]
+
+
+def writers_for(loggers: Sequence[Any], root: str) -> list[tuple[str, Writer]]:
+    """Each writer with a name for messages. Pictures that a logger cannot take go to files."""
+    writers: list[tuple[str, Writer]] = []
+    folders = [] if loggers else [root]
+    for logger in loggers:
+        # By name, because each Lightning package has its own logger classes.
+        kinds = {kind.__name__ for kind in type(logger).__mro__}
+        name = type(logger).__name__
+        if "TensorBoardLogger" in kinds:
+            writers.append((name, partial(write_tensorboard, logger)))
+        elif "WandbLogger" in kinds:
+            writers.append((name, partial(write_wandb, logger)))
+        elif "DummyLogger" not in kinds:
+            writers.append((name, partial(_write_scalars, logger)))
+            folders.append(logger.log_dir or root)
+    return writers + [(f"the folder {folder}", partial(write_pictures, folder)) for folder in dict.fromkeys(folders)]
+
+
+def _write_scalars(logger: Any, record: Record) -> None:
+    logger.log_metrics({**record.scalars, "epoch": record.epoch}, step=record.step)
+    logger.save()

@@ -1,0 +1,37 @@
+from typing import Any
+
+from probelight.writers.record import Record
+
+
+def write_tensorboard(logger: Any, record: Record) -> None:
+    from tensorboard.compat.proto.summary_pb2 import Summary
+
+    logger.log_metrics(record.scalars, step=record.step)
+    writer = logger.experiment
+    for key, picture in record.pictures.items():
+        # `add_image` would encode the picture again, and slowly.
+        image = Summary.Image(
+            height=picture.height, width=picture.width, colorspace=3, encoded_image_string=picture.png
+        )
+        writer._get_file_writer().add_summary(
+            Summary(value=[Summary.Value(tag=prefixed(logger, key), image=image)]), record.step
+        )
+    for key, histogram in record.histograms.items():
+        counts, edges = histogram.counts, histogram.edges
+        writer.add_histogram_raw(
+            prefixed(logger, key),
+            edges[0],
+            edges[-1],
+            sum(counts),
+            histogram.total,
+            histogram.squares,
+            edges[1:],
+            counts,
+            record.step,
+        )
+    writer.flush()
+
+
+def prefixed(logger: Any, key: str) -> str:
+    """As the logger's own `prefix=` does for scalars."""
+    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}{key}" if logger._prefix else key

@@ -1,0 +1,20 @@
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from probelight.writers.record import Record
+
+
+def write_wandb(logger: Any, record: Record) -> None:
+    """One call through the logger, which records the Trainer's step as a field and leaves W&B's own step alone."""
+    import wandb
+
+    row: dict[str, Any] = dict(record.scalars)
+    for key, histogram in record.histograms.items():
+        row[key] = wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))  # type: ignore[arg-type]
+    with TemporaryDirectory() as folder:
+        for number, (key, picture) in enumerate(record.pictures.items()):
+            file = Path(folder, f"{number}.png")  # from a file, W&B does not encode the picture again
+            file.write_bytes(picture.png)
+            row[key] = wandb.Image(str(file), caption=record.when)
+        logger.log_metrics(row, step=record.step)
