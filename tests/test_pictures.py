@@ -97,7 +97,7 @@ def test_captions_mark_mistakes_and_empty_maps(tmp_path, written):
     dataset.classes = ["cat", "dog", "owl", "elk"]
     probe = Probe(batch=(images, torch.tensor([0, 2])))
     validate(ExplanationMonitor(["saliency"], probe), corner_model(), loader(dataset))
-    assert {"#0 label: cat", "pred: cat (87%)", "#1 label: owl", "✗ pred: cat (87%)"} <= set(written)
+    assert {"#0: cat", "→ cat (87%)", "#1: owl", "✗ cat (87%)"} <= set(written)
     assert written.count("empty map") == 1
     assert TILE * 25 < len(places(picture(tmp_path, "saliency/heatmaps"), MISTAKE)) < TILE * 45
 

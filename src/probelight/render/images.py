@@ -1,5 +1,7 @@
 """Tiles for grey, RGB and many-channel images."""
 
+import math
+
 import numpy as np
 import torch
 from PIL import Image
@@ -11,6 +13,8 @@ from probelight.render.colours import Pixels, colourise, drawn_values, is_signed
 from probelight.render.scene import Normalisation, Scene
 
 TILE = 168  # pixels on the longer side
+SMALL = 64  # up to this size, single pixels are worth seeing
+CELLS = 28  # on the longer side of a photo's map
 IMAGE_WEIGHT = 0.35  # of the grey image under a map
 
 
@@ -23,7 +27,7 @@ class ImageTiles:
         return [Image.fromarray(image) for image in as_pixels(self.images)]
 
     def maps(self, attribution: Attribution) -> list[Image.Image]:
-        levels = scaled(fitted(drawn_values(attribution)[:, None].float())[:, 0])
+        levels = scaled(fitted(smoothed(drawn_values(attribution)[:, None].float()))[:, 0])
         return overlays(self.images, levels, is_signed(attribution))
 
 
@@ -42,14 +46,24 @@ def natural_colours(images: Tensor, normalisation: Normalisation | None) -> Tens
     return shown if shown.shape[1] in (1, 3) else _stretched(shown.mean(1, keepdim=True))
 
 
-def fitted(images: Tensor, side: int = TILE) -> Tensor:
+def fitted(images: Tensor) -> Tensor:
     """Small images keep their square pixels, and large ones are averaged down."""
-    height, width = images.shape[-2:]
-    factor = side / max(height, width)
-    size = (max(round(height * factor), side // 4), max(round(width * factor), side // 4))
-    if factor >= 2:
+    size = _fitted_size(*images.shape[-2:])
+    if max(images.shape[-2:]) <= SMALL:
         return F.interpolate(images, size, mode="nearest-exact")
     return F.interpolate(images, size, mode="bilinear", antialias=True)
+
+
+def smoothed(maps: Tensor) -> Tensor:
+    """Pixel by pixel, a photo's attributions are a speckle of both signs. Their local mean shows the regions."""
+    height, width = maps.shape[-2:]
+    factor = CELLS / max(height, width)
+    if max(height, width) <= SMALL:
+        return maps
+    cells = F.interpolate(
+        maps, (math.ceil(height * factor), math.ceil(width * factor)), mode="bilinear", antialias=True
+    )
+    return F.interpolate(cells, _fitted_size(height, width), mode="bilinear")
 
 
 def as_pixels(images: Tensor) -> Pixels:
@@ -61,6 +75,11 @@ def overlays(images: Tensor, levels: Tensor, signed: bool) -> list[Image.Image]:
     grey = (_stretched(images.mean(1)) * (255 * IMAGE_WEIGHT)).byte().numpy()[..., None]
     colours = (colourise(levels, signed) * np.float32(1 - IMAGE_WEIGHT)).astype(np.uint8)
     return [Image.fromarray(tile) for tile in colours + grey]
+
+
+def _fitted_size(height: int, width: int) -> tuple[int, int]:
+    factor = TILE / max(height, width)
+    return max(round(height * factor), TILE // 4), max(round(width * factor), TILE // 4)
 
 
 def _undo(images: Tensor, normalisation: Normalisation | None) -> Tensor | None:

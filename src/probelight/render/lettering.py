@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from probelight.render.colours import INK, Colour
 
+# Dashboards shrink pictures without smoothing, which only large, bold letters survive.
 SIZE = 14
 LINE = 18
 
@@ -49,7 +50,7 @@ def _font_file(characters: frozenset[str]) -> str:
     """Matplotlib's own font if it has these characters, else the system font that has most of them."""
     import matplotlib
 
-    bundled = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
+    bundled = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans-Bold.ttf"))
 
     def covered(face: Any) -> int:
         return sum(face.get_char_index(ord(character)) != 0 for character in characters)
@@ -69,7 +70,7 @@ def _font_file(characters: frozenset[str]) -> str:
 def _system_fonts() -> list[str]:
     from matplotlib.font_manager import findSystemFonts
 
-    return sorted(findSystemFonts(), key=lambda file: ("Sans" not in file, "Regular" not in file, file))
+    return sorted(findSystemFonts(), key=lambda file: ("Sans" not in file, "Bold" not in file, file))
 
 
 @lru_cache(maxsize=32)

@@ -54,8 +54,8 @@ class Scene:
     def caption(self, row: int) -> Caption:
         outcome = self.outcome
         number = f"#{row if self.index is None else self.index[row]}"
-        label = number if outcome.label is None else f"{number} label: {self.name_of(outcome.label[row])}"
-        prediction = "" if outcome.prediction is None else f"pred: {self.name_of(outcome.prediction[row])}"
+        label = number if outcome.label is None else f"{number}: {self.name_of(outcome.label[row])}"
+        prediction = "" if outcome.prediction is None else self.name_of(outcome.prediction[row])
         confidence = "" if outcome.confidence is None else f"({float(outcome.confidence[row]):.0%})"
         return Caption(label, prediction, confidence, outcome.mistaken is not None and bool(outcome.mistaken[row]))
 

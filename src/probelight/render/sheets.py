@@ -16,7 +16,6 @@ from probelight.render.scene import Caption, Scene
 
 MOST_SAMPLES = 64  # in a picture. Statistics cover the whole probe.
 GAP = 8
-TITLE_SIZE = 18
 
 
 class Tiles(Protocol):
@@ -32,7 +31,8 @@ class Sheets:
 
     def __init__(self, scene: Scene, attributions: Mapping[str, Attribution], when: str) -> None:
         self.attributions, self.when = attributions, when
-        self.subtitle = f"Evidence for {scene.explained()}. Each map has its own scale."
+        known = "sample" if scene.outcome.label is None else "label"
+        self.subtitle = f"Evidence for {scene.explained()}. Captions: {known} → prediction."
         shown = [row * len(scene) // min(len(scene), MOST_SAMPLES) for row in range(min(len(scene), MOST_SAMPLES))]
         self.captions = [scene.caption(row) for row in shown]
         tiles: Tiles = ImageTiles(scene.take(shown))
@@ -55,18 +55,22 @@ class Sheets:
         cards = [_card(tiles, caption) for *tiles, caption in zip(*columns, self.captions, strict=True)]
         width, height = cards[0].width + GAP, cards[0].height + GAP
         across = _cards_across(len(cards), width, height)
-        top = GAP + 26 + 2 * (LINE + 2) + (LINE + 2) * bool(headings)
-        sheet = Image.new("RGB", (max(across * width + GAP, 480), top + math.ceil(len(cards) / across) * height), PAPER)
-        lettering.write(sheet, (GAP, GAP), f"{self.when}: {title}", sheet.width - 2 * GAP, size=TITLE_SIZE)
-        lettering.write(sheet, (GAP, GAP + 26), self.subtitle, sheet.width - 2 * GAP, FAINT)
+        full_width = max(across * width + GAP, 560)
+        size = min(max(full_width // 56, 16), 24)  # a wider sheet is shrunk more
+        line = size + 6
+        top = GAP + line * (3 + bool(headings)) + 4
+        sheet = Image.new("RGB", (full_width, top + math.ceil(len(cards) / across) * height), PAPER)
+        lettering.write(sheet, (GAP, GAP - 4), f"{self.when}: {title}", full_width - 2 * GAP, size=size + 4)
+        lettering.write(sheet, (GAP, GAP + line), self.subtitle, full_width - 2 * GAP, FAINT, size)
         for place, signed in enumerate(scales):
-            _draw_scale(sheet, (GAP + 220 * place, GAP + 26 + LINE + 2), signed)
+            _draw_scale(sheet, (GAP + 16 * size * place, GAP + 2 * line), signed, size)
         for place, card in enumerate(cards):
             sheet.paste(card, (GAP + place % across * width, top + place // across * height))
         for place in range(across):
             left = GAP + place * width
             for heading, tiles in zip(headings, columns, strict=False):
-                lettering.write(sheet, (left + 2, top - LINE - 2), heading, tiles[0].width - 4)
+                fitting = max(min(size, int(size * (tiles[0].width - 8) / lettering.length(heading, size))), 12)
+                lettering.write(sheet, (left + 2, top - fitting - 8), heading, tiles[0].width - 4, size=fitting)
                 left += tiles[0].width + 2
         return sheet
 
@@ -84,21 +88,22 @@ def _flagged(tiles: Tiles, attribution: Attribution) -> list[Image.Image]:
 def _card(tiles: Sequence[Image.Image], caption: Caption) -> Image.Image:
     width = max(sum(tile.width + 2 for tile in tiles) - 2, TILE)
     one_line = width >= 3 * TILE
+    size = 20 if width >= 4 * TILE and len(tiles) > 1 else lettering.SIZE
     top = max(tile.height for tile in tiles)
-    card = Image.new("RGB", (width, top + 4 + LINE * (1 if one_line else 2)), PAPER)
+    card = Image.new("RGB", (width, top + 4 + (size + 4) * (1 if one_line else 2)), PAPER)
     left = 0
     for tile in tiles:
         card.paste(tile, (left, 0))
         left += tile.width + 2
     card.paste(MISTAKE if caption.mistaken else CARD, (0, top, width, card.height))
     ink = PAPER if caption.mistaken else INK
-    room = width / 2 - 8 if one_line else width - 8
+    room = width / 2 - 8 if one_line else width - 6
     # The class name gives way, so that a long one does not push the confidence out.
-    prediction = f"{'✗ ' * caption.mistaken}{caption.prediction}"
-    prediction = lettering.shortened(prediction, room - lettering.length(f" {caption.confidence}") - 2)
-    lettering.write(card, (4, top + 1), caption.label, room, ink)
-    at = (width / 2 + 4, top + 1) if one_line else (4, top + 1 + LINE)
-    lettering.write(card, at, f"{prediction} {caption.confidence}", room, ink)
+    prediction = f"{'✗' if caption.mistaken else '→'} {caption.prediction}" if caption.prediction else ""
+    prediction = lettering.shortened(prediction, room - lettering.length(f" {caption.confidence}", size) - 2, size)
+    lettering.write(card, (4, top + 1), caption.label, room, ink, size)
+    at = (width / 2 + 4, top + 1) if one_line else (4, top + 5 + size)
+    lettering.write(card, at, f"{prediction} {caption.confidence}", room, ink, size)
     return card
 
 
@@ -113,9 +118,9 @@ def _cards_across(count: int, width: int, height: int) -> int:
     return min(range(1, count + 1), key=misfit)
 
 
-def _draw_scale(sheet: Image.Image, at: tuple[int, int], signed: bool) -> None:
+def _draw_scale(sheet: Image.Image, at: tuple[int, int], signed: bool, size: int) -> None:
     low, high = ("against", "for") if signed else ("none", "most")
-    left = at[0] + int(lettering.length(low)) + 6
-    lettering.write(sheet, at, low, 100, FAINT)
-    sheet.paste(Image.fromarray(colour_table(signed)[None]).resize((96, 12)), (left, at[1] + 3))
-    lettering.write(sheet, (left + 102, at[1]), high, 100, FAINT)
+    left = at[0] + int(lettering.length(low, size)) + 6
+    lettering.write(sheet, at, low, 6 * size, FAINT, size)
+    sheet.paste(Image.fromarray(colour_table(signed)[None]).resize((6 * size, size)), (left, at[1] + 2))
+    lettering.write(sheet, (left + 6 * size + 6, at[1]), high, 6 * size, FAINT, size)
