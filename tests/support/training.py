@@ -96,12 +96,14 @@ def trainer(*callbacks, package=pl, **options):
 def fit(*callbacks, model=None, train=None, val=None, ckpt_path=None, **options):
     fitted = trainer(*callbacks, **options)
     train = loader(Images(32, seed=1)) if train is None else train
-    fitted.fit(model or Classifier(), train, loader() if val is None else val, ckpt_path=ckpt_path)
+    fitted.fit(Classifier() if model is None else model, train, loader() if val is None else val, ckpt_path=ckpt_path)
     return fitted
 
 
 def validate(monitor, model=None, val=None, **options):
-    trainer(monitor, **options).validate(model or Classifier(), loader() if val is None else val, verbose=False)
+    trainer(monitor, **options).validate(
+        Classifier() if model is None else model, loader() if val is None else val, verbose=False
+    )
     return monitor.latest
 
 

@@ -21,6 +21,7 @@ class Chunker:
     def __init__(self, size: int | None = None, lockstep: bool = False) -> None:
         self.size = size or 1
         self.ran_out = False
+        self.in_use = 0  # samples in the current chunk, which may be fewer than `size`
         self._given = size
         self._limit = size or LARGEST_CHUNK
         self._lockstep = lockstep  # ranks that share a model must make the same passes, whatever their memory
@@ -40,10 +41,10 @@ class Chunker:
             try:
                 return work()
             except Exception as error:
-                if not is_out_of_memory(error) or self.size == 1 or self._lockstep:
+                if not is_out_of_memory(error) or min(self.size, self.in_use) <= 1 or self._lockstep:
                     raise
             # Outside the `except` block, whose traceback holds on to the failed pass's tensors.
-            self._limit = self.size = self.size // 2
+            self._limit = self.size = min(self.size, self.in_use) // 2
             self.ran_out = True
             gc.collect()
             torch.cuda.empty_cache()

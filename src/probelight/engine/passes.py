@@ -87,6 +87,7 @@ class Passes:
         """Cuts samples x draws into chunks, as (rows, draws). A sample's draws come in order."""
         rows = min(len(self), self.chunker.size)
         step = max(self.chunker.size // rows, 1)
+        self.chunker.in_use = rows * min(step, draws)
         for row in range(0, len(self), rows):
             for draw in range(0, draws, step):
                 yield slice(row, min(row + rows, len(self))), slice(draw, min(draw + step, draws))

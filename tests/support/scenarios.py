@@ -1,0 +1,232 @@
+"""Training set-ups in which a careless callback changes the run. Each returns arguments for `fit`."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from lightning.pytorch.callbacks import BaseFinetuning, WeightAveraging
+from torch import nn
+from torch.ao.quantization import FakeQuantize
+from torch.nn import functional as F
+from torch.optim.swa_utils import get_ema_avg_fn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import Subset
+
+from tests.support.training import Classifier, Images, loader, small_cnn
+
+SCENARIOS = {}
+
+
+def scenario(build):
+    SCENARIOS[build.__name__] = build
+    return build
+
+
+for name, options in {
+    "dropout_and_batchnorm": {},
+    "validation_inside_accumulation": {"accumulate_grad_batches": 4, "val_check_interval": 2},
+    "bf16_mixed": {"precision": "bf16-mixed"},
+    "bf16_true": {"precision": "bf16-true"},
+    "double": {"precision": "64-true"},
+    "detect_anomaly": {"detect_anomaly": True},
+    "deterministic": {"deterministic": True},
+    "no_sanity_check": {"num_sanity_val_steps": 0, "check_val_every_n_epoch": 2},
+}.items():
+    SCENARIOS[name] = options.copy
+
+
+def noise():
+    return float(torch.rand(())) + np.random.rand() + random.random()
+
+
+@scenario
+def frozen_batchnorm():
+    model = Classifier()
+    model.net[1].eval()
+    return {"model": model}
+
+
+@scenario
+def random_model():
+    class Model(Classifier):
+        def forward(self, images):
+            return self.net(images + 0.1 * noise() + 0.1 * self.own.random())
+
+    model = Model()
+    model.own = np.random.default_rng(0)
+    return {"model": model}
+
+
+@scenario
+def random_data():
+    class Augmented(Images):
+        def __getitem__(self, index):
+            return self.images[index] + 0.1 * noise() + 0.1 * self.own.random(), self.answers[index]
+
+    dataset = Augmented()
+    dataset.own = random.Random(0)
+    return {"train": loader(Subset(dataset, range(0, 48, 2))), "val": loader(Subset(dataset, range(1, 48, 2)))}
+
+
+@scenario
+def shared_loader_generator():
+    generator = torch.Generator().manual_seed(0)
+    sampler = torch.utils.data.SubsetRandomSampler(range(40), generator)
+    return {"train": loader(shuffle=True, generator=generator), "val": loader(sampler=sampler, generator=generator)}
+
+
+@scenario
+def persistent_workers():
+    options = {"num_workers": 1, "persistent_workers": True}
+    return {"train": loader(shuffle=True, **options), "val": loader(**options)}
+
+
+@scenario
+def gan():
+    class Gan(Classifier):
+        automatic_optimization = False
+
+        def __init__(self):
+            super().__init__(small_cnn(outputs=4))
+            self.generator = nn.Sequential(nn.Linear(5, 360), nn.Unflatten(1, (3, 12, 10)))
+
+        def training_step(self, batch, batch_idx):
+            fake = self.generator(torch.randn(8, 5, device=self.device))
+            for optimizer, sign in zip(self.optimizers(), (1, -1), strict=True):
+                with self.toggled_optimizer(optimizer):
+                    loss = sign * F.softplus(self(fake.detach() if sign > 0 else fake)).mean() + self.loss(batch)
+                    self.manual_backward(loss)
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(part.parameters()) for part in (self.net, self.generator)]
+
+    return {"model": Gan()}
+
+
+@scenario
+def weight_averaging_first():
+    return {"first": [WeightAveraging(avg_fn=get_ema_avg_fn(0.8))]}
+
+
+@scenario
+def weight_averaging_last():
+    return {"last": [WeightAveraging(avg_fn=get_ema_avg_fn(0.8))]}
+
+
+@scenario
+def unfrozen_later():
+    class Unfreeze(BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.net[:5], train_bn=False)
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.net[:5], optimizer)
+
+    class Model(Classifier):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.net[8].parameters(), 0.01)
+
+    return {"model": Model(), "first": [Unfreeze()]}
+
+
+@scenario
+def quantisation_observers():
+    net = small_cnn()
+    net.insert(3, FakeQuantize())
+    return {"model": Classifier(net)}
+
+
+@scenario
+def counters_and_caches():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.sizes, self.cache, self.stats = 0, [], {}, SimpleNamespace(samples=0)
+            self.register_buffer("running", torch.zeros(()))
+
+        def forward(self, images):
+            self.calls += 1
+            self.sizes.append(len(images))
+            self.stats.samples += len(images)
+            self.running.lerp_(images.detach().mean(), 0.1)
+            first = self.cache.setdefault("first", images.detach().mean())
+            return self.net(images + first + self.running + 1e-3 * (self.calls + len(self.sizes) + self.stats.samples))
+
+    return {"model": Model(), "num_sanity_val_steps": 0}
+
+
+@scenario
+def logging_inside_forward():
+    class Model(Classifier):
+        def forward(self, images):
+            self.log("brightness", images.mean(), on_step=False, on_epoch=True)
+            self.logger.log_metrics({"direct": float(images.detach().sum())}, self.global_step)
+            return self.net(images)
+
+    return {"model": Model()}
+
+
+@scenario
+def embedding_with_max_norm():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.shift = nn.Embedding(48, 3, max_norm=0.5)
+
+        def forward(self, images, ids):
+            return self.net(images + self.shift(ids)[..., None, None])
+
+        def loss(self, batch):
+            return F.cross_entropy(self(batch["images"], batch["ids"]), batch["label"])
+
+    data = [{"images": image, "label": label, "ids": row} for row, (image, label) in enumerate(Images())]
+    return {"model": Model(), "train": loader(data[:16]), "val": loader(data[16:]), "limit_val_batches": 1}
+
+
+@scenario
+def eval_that_edits_weights():
+    class Merging(nn.Linear):
+        merged = False
+
+        def train(self, mode=True):
+            if self.merged == mode:
+                self.weight.data += -0.25 if mode else 0.25
+                self.merged = not mode
+            return super().train(mode)
+
+    net = small_cnn()
+    net[8] = Merging(8, 4)
+    return {"model": Classifier(net), "num_sanity_val_steps": 0}
+
+
+@scenario
+def lazy_layers():
+    net = small_cnn()
+    net[8] = nn.LazyLinear(4)
+    return {"model": Classifier(net), "num_sanity_val_steps": 0}
+
+
+@scenario
+def compiled_module():
+    return {"model": torch.compile(Classifier(), backend="aot_eager")}
+
+
+@scenario
+def compiled_part():
+    return {"model": Classifier(torch.compile(small_cnn(), backend="aot_eager"))}
+
+
+def checkpointed(reentrant):
+    class Model(Classifier):
+        def forward(self, images):
+            return self.net[5:](checkpoint(self.net[1:5], self.net[0](images), use_reentrant=reentrant))
+
+    return {"model": Model()}
+
+
+SCENARIOS["reentrant_checkpointing"] = lambda: checkpointed(True)
+SCENARIOS["checkpointing"] = lambda: checkpointed(False)
