@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from probelight.render import lettering
+
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
@@ -23,3 +25,16 @@ def clean_surroundings(tmp_path, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """Every text that is drawn."""
+    texts, write = [], lettering.write
+
+    def spy(image, at, text, *args, **kwargs):
+        texts.append(text)
+        write(image, at, text, *args, **kwargs)
+
+    monkeypatch.setattr(lettering, "write", spy)
+    return texts

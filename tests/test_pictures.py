@@ -4,36 +4,17 @@ import matplotlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torch import nn
 from torchvision.transforms import Compose, Normalize
 
 from probelight import ExplanationMonitor, Probe
-from probelight.render import lettering
 from probelight.render.colours import MISTAKE
 from probelight.render.images import IMAGE_WEIGHT, TILE
+from tests.support.logs import picture
 from tests.support.photos import MEAN, STD
 from tests.support.training import Classifier, Images, loader, validate
 
 OLIVE = (102, 153, 51)
-
-
-@pytest.fixture
-def written(monkeypatch):
-    """Every text that is drawn."""
-    texts, write = [], lettering.write
-
-    def spy(image, at, text, *args, **kwargs):
-        texts.append(text)
-        write(image, at, text, *args, **kwargs)
-
-    monkeypatch.setattr(lettering, "write", spy)
-    return texts
-
-
-def picture(folder, key="overview"):
-    (file,) = folder.glob(f"xai/{key}/*.png")
-    return np.asarray(Image.open(file)).astype(int)
 
 
 def places(image, colour):

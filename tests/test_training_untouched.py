@@ -143,6 +143,7 @@ def test_hooks_of_wandb_watch_do_not_see_the_probe(tmp_path):
     counts = []
     for name, callbacks in (("plain", []), ("explained", all_callbacks())):
         (tmp_path / name).mkdir()
+        torch.manual_seed(0)
         model, logger = Classifier(), pl.loggers.WandbLogger(save_dir=tmp_path / name, offline=True)
         logger.watch(model.net, log="parameters", log_freq=4, log_graph=False)
         trainer(*callbacks, logger=logger, log_every_n_steps=1).fit(model, loader(), loader())

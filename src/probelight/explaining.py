@@ -77,12 +77,17 @@ class Explainer:
         for method in methods:
             with guard(method.name):
                 try:
-                    applicable[method] = needs = method.needs(survey)
+                    needs = method.needs(survey)
                 except NotApplicableError as error:
                     if not optional:
                         raise NotApplicableError(f"{method.name} cannot explain this model. {error}") from None
                     messages.inform(f"{method.name} is left out. {error}")
                     continue
+                if doubt := method.doubt(survey):
+                    messages.inform(f"{method.name} {'is left out' if optional else 'may mislead'}. {doubt}")
+                    if optional:
+                        continue
+                applicable[method] = needs
                 if needs.layer is not None:
                     messages.inform(f"{method.name} uses layer {needs.layer.name}.")
         return cls(survey.plan, applicable, options.seed)

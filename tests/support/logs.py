@@ -50,3 +50,8 @@ def read_wandb(folder):
 def wandb_file(folder, path):
     (file,) = Path(folder).glob(f"wandb/offline-run-*/files/{path}")
     return file.read_bytes()
+
+
+def picture(folder, key="overview"):
+    (file,) = folder.glob(f"xai/{key}/*.png")
+    return np.asarray(Image.open(file)).astype(int)

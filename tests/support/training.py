@@ -127,3 +127,29 @@ def gradient(function, inputs, classes):
     """Saliency by plain autograd."""
     inputs = inputs.clone().requires_grad_()
     return torch.autograd.grad(function(inputs)[range(len(inputs)), classes].sum(), inputs)[0]
+
+
+def module_with(step, **parts):
+    """A LightningModule with no `forward`."""
+
+    class Module(pl.LightningModule):
+        def validation_step(self, batch, batch_idx):
+            step(self, batch)
+
+    module = Module()
+    for name, part in (parts or {"net": small_cnn()}).items():
+        setattr(module, name, part)
+    return module
+
+
+class Model(nn.Module):
+    """Made of `parts`, and run by a function (model, input)."""
+
+    def __init__(self, run, **parts):
+        super().__init__()
+        self.run = run
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.run(self, x)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
+from probelight.callbacks.journal import Journal
 from probelight.callbacks.naming import ClassNames, completed_naming, given_naming
 from probelight.callbacks.probe import DEFAULT_SIZE, ProbeSpec, named_probes
 from probelight.callbacks.probing import ProbingCallback, Run
@@ -23,8 +23,7 @@ from probelight.methods.registry import MethodSpec, build_methods
 from probelight.metrics.functional import is_nonfinite
 from probelight.metrics.summary import MetricSpec, Summary
 from probelight.render.scene import Scene
-from probelight.render.sheets import Sheets
-from probelight.writers.record import Histogram, Picture, Record
+from probelight.writers.record import Record
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class ExplanationMonitor(ProbingCallback[Share]):
         task: "multiclass", "binary", "multilabel", "regression" or "segmentation", where the labels leave it open.
         kind: "image", "volume", "signal" or "table", where the input's shape leaves it open.
         class_names: by default the data set's `classes` or the model's `id2label`.
-        feature_names: of a table's columns or a signal's channels. By default the data set's `feature_names`.
+        feature_names: of a table's columns. By default the data set's `feature_names`.
         tokenizer: turns ids into tokens. By default the `tokenizer` of the data set, the collator or the module.
         mean: with `std`, the normalisation to undo in pictures. By default that of a `Normalize` in the data set.
         std: see `mean`.
@@ -113,7 +112,7 @@ class ExplanationMonitor(ProbingCallback[Share]):
         self._naming = given_naming(class_names, feature_names, tokenizer, mean, std)
         self._summary = Summary(metrics)
         self._chunker = Chunker(chunk_size, lockstep=sharded)
-        self._previous: dict[str, dict[str, Tensor]] = {}  # heatmaps by prefix and method
+        self._journals: dict[str, Journal] = {}
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """A wrong layer name is refused now, even if the first samples come only after an epoch."""
@@ -153,33 +152,26 @@ class ExplanationMonitor(ProbingCallback[Share]):
         self.latest |= {f"{track.name}/{name}".lstrip("/"): found for name, found in maps.items()}
         if run.ranks.rank != 0 or not maps:
             return
-        self._add_statistics(track, maps, record)
         naming = completed_naming(self._naming, run.loader, run.trainer.lightning_module, run.trainer.datamodule)
         mask = next(iter(maps.values())).mask
         scene = Scene(explanation.inputs, mask, track.plan.plan.layout, explanation.outcome, run.samples.index, naming)
-        sheets = Sheets(scene, maps, record.when)
-        record.pictures[f"{track.prefix}/overview"] = Picture.of(sheets.overview())
-        for name in maps:
-            record.pictures[f"{track.prefix}/{name}/heatmaps"] = Picture.of(sheets.heatmaps(name))
+        self._journals.setdefault(track.prefix, Journal(track.prefix, self._summary)).add(scene, maps, record)
+        if any(is_nonfinite(found.heatmap).any() for found in maps.values()):
+            self.faults.note(
+                "not finite",
+                "some maps are not finite. They are labelled and left out of the statistics. The model has probably "
+                "diverged: check the loss and the inputs, and lower the learning rate.",
+            )
+        if scene.layout.kind == "text" and naming.tokens is None:
+            self.messages.inform("no tokenizer was found, so pictures show token ids. Pass `tokenizer=`.")
+        if scene.layout.kind == "table" and naming.features and len(naming.features) != scene.inputs.shape[-1]:
+            self.messages.warn(
+                f"there are {len(naming.features)} feature names for {scene.inputs.shape[-1]} columns, so the columns "
+                "are numbered. Pass `feature_names=` with a name for each."
+            )
 
     def forget(self, track: Track) -> None:
-        self._previous.pop(track.prefix, None)
-
-    def _add_statistics(self, track: Track, maps: dict[str, Attribution], record: Record) -> None:
-        previous = self._previous.setdefault(track.prefix, {})
-        for name, found in maps.items():
-            others = [other for other in maps.values() if other is not found]
-            statistics = self._summary.of(found, track.plan.plan.layout.kind, previous.get(name), others)
-            record.scalars |= {f"{track.prefix}/{name}/{key}": value for key, value in statistics.items()}
-            if histogram := Histogram.of(found.values):
-                record.histograms[f"{track.prefix}/{name}/histogram"] = histogram
-            previous[name] = found.heatmap
-            if is_nonfinite(found.heatmap).any():
-                self.faults.note(
-                    "not finite",
-                    "some maps are not finite. They are labelled and left out of the statistics. The model has "
-                    "probably diverged: check the loss and the inputs, and lower the learning rate.",
-                )
+        self._journals.pop(track.prefix, None)
 
     def _background(self, call: Call, size: int) -> Call | None:
         if call.size > size:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def given_naming(
     if (mean is None) != (std is None):
         raise ArgumentError("Pass both `mean` and `std`, or neither.")
     if tokenizer is not None and _token_reader(tokenizer) is None:
-        raise ArgumentError("`tokenizer` must be a Hugging Face tokenizer, or a function from a list of ids to tokens.")
+        raise ArgumentError("`tokenizer` must have `decode`, or be a list of tokens or a function from ids to tokens.")
     return Naming(
         _by_class(class_names),
         None if feature_names is None else [str(name) for name in feature_names],
@@ -54,8 +55,7 @@ def completed_naming(given: Naming, loader: Any, module: nn.Module, datamodule: 
     return Naming(
         given.classes or _by_class(attribute("classes", "class_names", "id2label")),
         None if features is None else [str(name) for name in features],
-        given.tokens
-        or next((x.convert_ids_to_tokens for x in tokenizers if hasattr(x, "convert_ids_to_tokens")), None),
+        given.tokens or next((_token_reader(x) for x in tokenizers if hasattr(x, "decode")), None),
         given.normalisation or (normalizer and Normalisation(_floats(normalizer.mean), _floats(normalizer.std))),
     )
 
@@ -88,7 +88,19 @@ def _by_class(names: Any) -> dict[int, str]:
 
 
 def _token_reader(tokenizer: Any) -> Any:
-    return getattr(tokenizer, "convert_ids_to_tokens", tokenizer if callable(tokenizer) else None)
+    if hasattr(tokenizer, "decode"):
+        return partial(_decode_each, tokenizer)
+    if isinstance(tokenizer, list | tuple):
+        return partial(_look_up, tokenizer)
+    return tokenizer if callable(tokenizer) else None
+
+
+def _decode_each(tokenizer: Any, ids: list[int]) -> list[str]:
+    return [tokenizer.decode([number]) for number in ids]
+
+
+def _look_up(vocabulary: Sequence[str], ids: list[int]) -> list[str]:
+    return [vocabulary[number] for number in ids]
 
 
 def _floats(values: Any) -> list[float]:

@@ -207,4 +207,6 @@ def _new_record(trainer: Any, before_training: bool) -> Record:
         when = f"Resumed at step {step}" if step else "Before training"
     elif trainer.state.fn != "fit":
         when = f"{'Test' if trainer.testing else 'Validation'} at step {step}"
-    return Record(step, trainer.current_epoch, when)
+    return Record(
+        step, trainer.current_epoch, when, "start" if before_training and not step else str(trainer.current_epoch)
+    )

@@ -9,6 +9,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from probelight.engine import trees
 from probelight.engine.graph import node_of, operation_name, upstream
 from probelight.engine.grids import Arrangement, Grids
 from probelight.engine.layout import Layout
@@ -125,12 +126,18 @@ class LayerFinder:
 
     def _end_of_encoder(self, candidates: list[tuple[ModuleOutput, Layer]]) -> Layer:
         """For masks and boxes the last layer is the answer itself. The widest block has the most abstract features."""
-        hidden = [pair for pair in candidates if not self._is_output(pair[0])] or candidates
-        _, widest = max(
-            hidden, key=lambda pair: math.prod(pair[0].shape) // TRACED // math.prod(pair[1].arrangement.grid)
-        )
-        blocks = [layer for _, layer in hidden if layer.arrangement.grid == widest.arrangement.grid]
-        return next(layer for layer in blocks if f"{widest.path}.".startswith(f"{layer.path}."))
+        outputs = [x.shape[1] for x in trees.tensors(self.trace.output).values() if x.ndim == self.trace.input.ndim]
 
-    def _is_output(self, output: ModuleOutput) -> bool:
-        return output.shape[1:2] == getattr(self.trace.output, "shape", ())[1:2]
+        def channels(pair: tuple[ModuleOutput, Layer]) -> int:
+            count = math.prod(pair[0].shape) // TRACED // math.prod(pair[1].arrangement.grid)
+            return 0 if count in outputs else count
+
+        source, widest = max(candidates, key=lambda pair: (channels(pair), pair[0].alone))
+        return next(  # the outermost block that ends in it, because the widest tensor may lie inside a branch
+            layer
+            for output, layer in candidates
+            if f"{widest.path}.".startswith(f"{layer.path}.")
+            and layer.arrangement.grid == widest.arrangement.grid
+            and (output.alone or output is source)
+            and source.edge.node in upstream([output.edge.node])
+        )

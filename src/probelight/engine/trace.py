@@ -28,6 +28,7 @@ class ModuleOutput:
     call: int  # 0 for the module's first call in the pass
     shape: Shape
     edge: GradientEdge
+    alone: bool  # the module returns no other tensor
 
 
 @dataclass(frozen=True)
@@ -112,9 +113,8 @@ def _trace(call: Call, feed: Feed, ignore_detach: bool) -> Trace:
         with torch._C.DisableTorchFunction():  # these are our operations, not the model's
             found = first_activation(output)
             if found and found[1].requires_grad and not found[1].is_nested:
-                modules.append(
-                    ModuleOutput(name, module, calls[name], tuple(found[1].shape), get_gradient_edge(found[1]))
-                )
+                shape, edge = tuple(found[1].shape), get_gradient_edge(found[1])
+                modules.append(ModuleOutput(name, module, calls[name], shape, edge, len(trees.tensors(output)) == 1))
         calls[name] += 1
 
     with ExitStack() as stack:

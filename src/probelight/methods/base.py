@@ -30,6 +30,10 @@ class Method:
         survey.require_gradient()
         return Needs()
 
+    def doubt(self, survey: Survey) -> str | None:
+        """Why the method, though it runs, misleads on this model. A default method is then left out."""
+        return None
+
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         raise NotImplementedError
 

@@ -40,3 +40,9 @@ class GradCAM(LayerMethod):
 
     def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
         return (gradient.mean(2, keepdim=True) * activation).sum(1)
+
+    def doubt(self, survey: Survey) -> str | None:
+        operations = {operation.name for operation in survey.trace.recorder.operations}
+        if survey.plan.layout.kind == "text" and not operations & {"conv1d", "conv2d"}:
+            return "In a text model without convolutions, its mean gradient points at the class token and not at words."
+        return None

@@ -42,19 +42,19 @@ def natural_colours(images: Tensor, normalisation: Normalisation | None) -> Tens
         elif low >= 0 and 50 < high <= 255:
             shown = images / 255
         else:
-            shown = _stretched(images)
-    return shown if shown.shape[1] in (1, 3) else _stretched(shown.mean(1, keepdim=True))
+            shown = stretched(images)
+    return shown if shown.shape[1] in (1, 3) else stretched(shown.mean(1, keepdim=True))
 
 
-def fitted(images: Tensor) -> Tensor:
+def fitted(images: Tensor, side: int = TILE) -> Tensor:
     """Small images keep their square pixels, and large ones are averaged down."""
-    size = _fitted_size(*images.shape[-2:])
+    size = _fitted_size(images, side)
     if max(images.shape[-2:]) <= SMALL:
         return F.interpolate(images, size, mode="nearest-exact")
     return F.interpolate(images, size, mode="bilinear", antialias=True)
 
 
-def smoothed(maps: Tensor) -> Tensor:
+def smoothed(maps: Tensor, side: int = TILE) -> Tensor:
     """Pixel by pixel, a photo's attributions are a speckle of both signs. Their local mean shows the regions."""
     height, width = maps.shape[-2:]
     factor = CELLS / max(height, width)
@@ -63,7 +63,7 @@ def smoothed(maps: Tensor) -> Tensor:
     cells = F.interpolate(
         maps, (math.ceil(height * factor), math.ceil(width * factor)), mode="bilinear", antialias=True
     )
-    return F.interpolate(cells, _fitted_size(height, width), mode="bilinear")
+    return F.interpolate(cells, _fitted_size(maps, side), mode="bilinear")
 
 
 def as_pixels(images: Tensor) -> Pixels:
@@ -72,14 +72,15 @@ def as_pixels(images: Tensor) -> Pixels:
 
 def overlays(images: Tensor, levels: Tensor, signed: bool) -> list[Image.Image]:
     """The image is grey under the map, so that every colour is the map's."""
-    grey = (_stretched(images.mean(1)) * (255 * IMAGE_WEIGHT)).byte().numpy()[..., None]
+    grey = (stretched(images.mean(1)) * (255 * IMAGE_WEIGHT)).byte().numpy()[..., None]
     colours = (colourise(levels, signed) * np.float32(1 - IMAGE_WEIGHT)).astype(np.uint8)
     return [Image.fromarray(tile) for tile in colours + grey]
 
 
-def _fitted_size(height: int, width: int) -> tuple[int, int]:
-    factor = TILE / max(height, width)
-    return max(round(height * factor), TILE // 4), max(round(width * factor), TILE // 4)
+def _fitted_size(images: Tensor, side: int) -> tuple[int, int]:
+    height, width = images.shape[-2:]
+    factor = side / max(height, width)
+    return max(round(height * factor), side // 4), max(round(width * factor), side // 4)
 
 
 def _undo(images: Tensor, normalisation: Normalisation | None) -> Tensor | None:
@@ -94,7 +95,7 @@ def _undo(images: Tensor, normalisation: Normalisation | None) -> Tensor | None:
     return undone.clamp(0, 1) if normalisation.given or (undone.min() > -0.1 and undone.max() < 1.1) else None
 
 
-def _stretched(images: Tensor) -> Tensor:
+def stretched(images: Tensor) -> Tensor:
     axes = tuple(range(1, images.ndim))
     low, high = images.amin(axes, keepdim=True), images.amax(axes, keepdim=True)
     return ((images - low) / (high - low)).nan_to_num(0.5)

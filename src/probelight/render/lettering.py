@@ -1,12 +1,13 @@
 """Drawing the user's text, literally and in any script for which the system has a font."""
 
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from probelight.render.colours import INK, Colour
+from probelight.render.colours import INK, PAPER, Colour
 
 # Dashboards shrink pictures without smoothing, which only large, bold letters survive.
 SIZE = 14
@@ -19,6 +20,14 @@ def write(
     """Writes one line from the top left, shortened to `width`."""
     text = shortened(" ".join(text.split()), width, size)
     ImageDraw.Draw(image).text((at[0], at[1] + size), text, fill=colour, font=font_for(text, size), anchor="ls")
+
+
+def write_on(image: Image.Image, box: tuple[int, int, int, int], text: str, colour: Sequence[int]) -> None:
+    """Fills the box and writes on it in the ink that shows best."""
+    red, green, blue = colour
+    image.paste((red, green, blue), box)
+    ink = INK if 0.3 * red + 0.6 * green + 0.1 * blue > 130 else PAPER
+    write(image, (box[0] + 3, (box[1] + box[3] - LINE) // 2 - 1), text, box[2] - box[0], ink)
 
 
 @lru_cache(maxsize=4096)

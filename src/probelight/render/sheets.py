@@ -1,7 +1,7 @@
 """Lays tiles out with their captions, a title and the colour scales."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from PIL import Image
@@ -13,6 +13,10 @@ from probelight.render.colours import CARD, FAINT, INK, MISTAKE, PAPER, colour_t
 from probelight.render.images import TILE, ImageTiles
 from probelight.render.lettering import LINE
 from probelight.render.scene import Caption, Scene
+from probelight.render.signals import SignalTiles
+from probelight.render.tables import TableTiles
+from probelight.render.texts import TextTiles
+from probelight.render.volumes import VolumeTiles
 
 MOST_SAMPLES = 64  # in a picture. Statistics cover the whole probe.
 GAP = 8
@@ -21,9 +25,21 @@ GAP = 8
 class Tiles(Protocol):
     """Draws one kind of data: a tile for each sample, all of one size."""
 
-    def inputs(self) -> list[Image.Image]: ...
+    def inputs(self) -> list[Image.Image] | None: ...
 
     def maps(self, attribution: Attribution) -> list[Image.Image]: ...
+
+
+def tiles_for(scene: Scene, attributions: list[Attribution]) -> Tiles:
+    if scene.layout.kind == "volume":
+        return VolumeTiles(scene, attributions)
+    kinds: dict[str, Callable[[Scene], Tiles]] = {
+        "image": ImageTiles,
+        "signal": SignalTiles,
+        "text": TextTiles,
+        "table": TableTiles,
+    }
+    return kinds[scene.layout.kind](scene)
 
 
 class Sheets:
@@ -35,9 +51,10 @@ class Sheets:
         self.subtitle = f"Evidence for {scene.explained()}. Captions: {known} → prediction."
         shown = [row * len(scene) // min(len(scene), MOST_SAMPLES) for row in range(min(len(scene), MOST_SAMPLES))]
         self.captions = [scene.caption(row) for row in shown]
-        tiles: Tiles = ImageTiles(scene.take(shown))
+        attributions = {name: attribution.take(shown) for name, attribution in attributions.items()}
+        tiles = tiles_for(scene.take(shown), list(attributions.values()))
         self.inputs = tiles.inputs()
-        self.maps = {name: _flagged(tiles, attribution.take(shown)) for name, attribution in attributions.items()}
+        self.maps = {name: _flagged(tiles, attribution) for name, attribution in attributions.items()}
 
     def heatmaps(self, name: str) -> Image.Image:
         attribution = self.attributions[name]
@@ -46,7 +63,9 @@ class Sheets:
 
     def overview(self) -> Image.Image:
         scales = sorted({is_signed(attribution) for attribution in self.attributions.values()})
-        return self._sheet("overview", [self.inputs, *self.maps.values()], ["input", *self.maps], scales)
+        columns = [("input", self.inputs)] if self.inputs else []
+        headings, tiles = zip(*columns, *self.maps.items(), strict=True)
+        return self._sheet("overview", list(tiles), list(headings), scales)
 
     def _sheet(
         self, title: str, columns: list[list[Image.Image]], headings: list[str], scales: list[bool]
@@ -102,7 +121,7 @@ def _card(tiles: Sequence[Image.Image], caption: Caption) -> Image.Image:
     prediction = f"{'✗' if caption.mistaken else '→'} {caption.prediction}" if caption.prediction else ""
     prediction = lettering.shortened(prediction, room - lettering.length(f" {caption.confidence}", size) - 2, size)
     lettering.write(card, (4, top + 1), caption.label, room, ink, size)
-    at = (width / 2 + 4, top + 1) if one_line else (4, top + 5 + size)
+    at = (min(lettering.length(caption.label, size), room) + 14, top + 1) if one_line else (4, top + 5 + size)
     lettering.write(card, at, f"{prediction} {caption.confidence}", room, ink, size)
     return card
 

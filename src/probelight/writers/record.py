@@ -47,6 +47,7 @@ class Record:
     step: int
     epoch: int
     when: str  # the moment in words, such as "Epoch 3, step 511"
+    moment: str  # and in short, for an axis: "start", "3"
     scalars: dict[str, float] = field(default_factory=dict)
     pictures: dict[str, Picture] = field(default_factory=dict)
     histograms: dict[str, Histogram] = field(default_factory=dict)
