@@ -14,15 +14,19 @@ from torch.testing import assert_close
 from probelight import ExplanationMonitor, ProbelightWarning, explain
 from tests.support.identity import all_callbacks, assert_maps_were_made, differences, outcome
 from tests.support.logs import read_wandb
+from tests.support.methods import ATTENTION
 from tests.support.scenarios import SCENARIOS
 from tests.support.training import Classifier, Images, Stream, fit, gradient, loader, small_cnn, trainer, validate
+
+# Methods that refuse these models, for an operation without a rule or a head that is not linear.
+REFUSED = {"transformer": ["lrp"], "quantisation_observers": [*ATTENTION, "deeplift", "deep_shap", "lrp"]}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_training_is_bit_identical(name, device):
     options = {"accelerator": device, "devices": 1} | ({"deterministic": "warn"} if device == "cuda" else {})
-    callbacks = all_callbacks(on_error="raise")
+    callbacks = all_callbacks(REFUSED.get(name, ATTENTION), on_error="raise")
     assert differences(outcome(SCENARIOS[name], **options), outcome(SCENARIOS[name], callbacks, **options)) == []
     assert_maps_were_made(callbacks[0])
 

@@ -60,6 +60,7 @@ class Explainer:
     plan: Plan
     methods: dict[Method, Needs]
     seed: int
+    messages: Messages
 
     @classmethod
     def prepare(
@@ -90,7 +91,7 @@ class Explainer:
                 applicable[method] = needs
                 if needs.layer is not None:
                     messages.inform(f"{method.name} uses layer {needs.layer.name}.")
-        return cls(survey.plan, applicable, options.seed)
+        return cls(survey.plan, applicable, options.seed, messages)
 
     def run(
         self,
@@ -111,12 +112,18 @@ class Explainer:
         self, call: Call, positions: Sequence[int], background: Call | None, chunker: Chunker, guard: Guard
     ) -> Explanation:
         call = call.take(positions)
-        passes = Passes(call, positions, background, self.plan, self.methods.values(), chunker, self.seed)
+        passes = Passes(
+            call, positions, background, self.plan, self.methods.values(), chunker, self.seed, self.messages
+        )
         outcome = chunker.attempt(lambda: passes.shared).outcome
         attributions = {}
         for method, needs in self.methods.items():
             with guard(method.name):
-                attributions[method.name] = completed(chunker.attempt(partial(method.attribute, passes, needs)), passes)
+                try:
+                    found = chunker.attempt(partial(method.attribute, passes, needs))
+                except NotApplicableError as error:
+                    raise NotApplicableError(f"{method.name} cannot explain this model. {error}") from None
+                attributions[method.name] = completed(found, passes)
         given = call.arguments.fields[self.plan.feed.path]
         return Explanation(attributions, outcome, given if isinstance(given, Tensor) else passes.inputs)
 

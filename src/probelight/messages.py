@@ -68,7 +68,15 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> ArgumentError:
     return ArgumentError(f"Unknown {kind} {name!r}. Choose from: {', '.join(known[:30])}{more}.")
 
 
-def require_count(name: str, value: object, least: int = 1) -> int:
+def require_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise ArgumentError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
+    if most is not None and value > most:
+        raise ArgumentError(f"`{name}` is past the limit of {most:,}. Pass a smaller number.")
+    return value
+
+
+def require_size(name: str, value: object) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < float("inf"):
+        raise ArgumentError(f"`{name}` must be a number of at least 0, not {value!r}.")
     return value

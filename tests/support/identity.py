@@ -13,12 +13,13 @@ from torch._dynamo.utils import counters
 
 from probelight import ExplanationMonitor
 from probelight.engine import trees
+from tests.support.methods import ATTENTION, every_method
 from tests.support.training import fit
 
 
-def all_callbacks(**options):
+def all_callbacks(without=ATTENTION, **options):
     """Every callback, with every method."""
-    return [ExplanationMonitor(probe=4, **options)]
+    return [ExplanationMonitor(every_method(without), probe=4, **options)]
 
 
 def outcome(build, callbacks=(), **options):

@@ -13,7 +13,7 @@ from torch.optim.swa_utils import get_ema_avg_fn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import Subset
 
-from tests.support.training import Classifier, Images, loader, small_cnn
+from tests.support.training import Classifier, Images, Model, loader, small_cnn
 
 SCENARIOS = {}
 
@@ -36,6 +36,19 @@ for name, options in {
     SCENARIOS[name] = options.copy
 
 
+def small_transformer():
+    def run(m, images):
+        return m.head(m.encoder(m.patches(images).flatten(2).mT).mean(1))
+
+    encoder = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    return Model(run, patches=nn.Conv2d(3, 8, 2, 2), encoder=encoder, head=nn.Linear(8, 4))
+
+
+@scenario
+def transformer():
+    return {"model": Classifier(small_transformer())}
+
+
 def noise():
     return float(torch.rand(())) + np.random.rand() + random.random()
 
@@ -49,11 +62,11 @@ def frozen_batchnorm():
 
 @scenario
 def random_model():
-    class Model(Classifier):
+    class Module(Classifier):
         def forward(self, images):
             return self.net(images + 0.1 * noise() + 0.1 * self.own.random())
 
-    model = Model()
+    model = Module()
     model.own = np.random.default_rng(0)
     return {"model": model}
 
@@ -126,11 +139,11 @@ def unfrozen_later():
             if epoch == 1:
                 self.unfreeze_and_add_param_group(module.net[:5], optimizer)
 
-    class Model(Classifier):
+    class Module(Classifier):
         def configure_optimizers(self):
             return torch.optim.Adam(self.net[8].parameters(), 0.01)
 
-    return {"model": Model(), "first": [Unfreeze()]}
+    return {"model": Module(), "first": [Unfreeze()]}
 
 
 @scenario
@@ -142,7 +155,7 @@ def quantisation_observers():
 
 @scenario
 def counters_and_caches():
-    class Model(Classifier):
+    class Module(Classifier):
         def __init__(self):
             super().__init__()
             self.calls, self.sizes, self.cache, self.stats = 0, [], {}, SimpleNamespace(samples=0)
@@ -156,23 +169,23 @@ def counters_and_caches():
             first = self.cache.setdefault("first", images.detach().mean())
             return self.net(images + first + self.running + 1e-3 * (self.calls + len(self.sizes) + self.stats.samples))
 
-    return {"model": Model(), "num_sanity_val_steps": 0}
+    return {"model": Module(), "num_sanity_val_steps": 0}
 
 
 @scenario
 def logging_inside_forward():
-    class Model(Classifier):
+    class Module(Classifier):
         def forward(self, images):
             self.log("brightness", images.mean(), on_step=False, on_epoch=True)
             self.logger.log_metrics({"direct": float(images.detach().sum())}, self.global_step)
             return self.net(images)
 
-    return {"model": Model()}
+    return {"model": Module()}
 
 
 @scenario
 def embedding_with_max_norm():
-    class Model(Classifier):
+    class Module(Classifier):
         def __init__(self):
             super().__init__()
             self.shift = nn.Embedding(48, 3, max_norm=0.5)
@@ -184,7 +197,7 @@ def embedding_with_max_norm():
             return F.cross_entropy(self(batch["images"], batch["ids"]), batch["label"])
 
     data = [{"images": image, "label": label, "ids": row} for row, (image, label) in enumerate(Images())]
-    return {"model": Model(), "train": loader(data[:16]), "val": loader(data[16:]), "limit_val_batches": 1}
+    return {"model": Module(), "train": loader(data[:16]), "val": loader(data[16:]), "limit_val_batches": 1}
 
 
 @scenario
@@ -221,11 +234,11 @@ def compiled_part():
 
 
 def checkpointed(reentrant):
-    class Model(Classifier):
+    class Module(Classifier):
         def forward(self, images):
             return self.net[5:](checkpoint(self.net[1:5], self.net[0](images), use_reentrant=reentrant))
 
-    return {"model": Model()}
+    return {"model": Module()}
 
 
 SCENARIOS["reentrant_checkpointing"] = lambda: checkpointed(True)

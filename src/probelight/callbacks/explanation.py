@@ -14,7 +14,6 @@ from probelight.callbacks.track import Track
 from probelight.engine.attribution import Attribution
 from probelight.engine.call import Call, Forward
 from probelight.engine.chunks import Chunker
-from probelight.engine.layers import find_module
 from probelight.engine.layout import Kind
 from probelight.engine.options import Options, Target
 from probelight.explaining import Explainer, Explanation
@@ -117,8 +116,7 @@ class ExplanationMonitor(ProbingCallback[Share]):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """A wrong layer name is refused now, even if the first samples come only after an epoch."""
         for method in self.methods:
-            if getattr(method, "layer", None) is not None:
-                find_module(pl_module, method.layer)  # type: ignore[attr-defined]
+            method.check(pl_module)
 
     def run(self, trainer: Any, module: Any, before_training: bool = False) -> None:
         self.latest = {}

@@ -32,3 +32,5 @@ class Attribution(Rows):
     """How far the sum of `values` is from the change in the score, relative to that change."""
     sampling_error: Tensor | None = None
     """The estimated distance of `values` from those of an unlimited budget, relative to their length."""
+    r_squared: Tensor | None = None
+    """The share of the score's variance that LIME's linear proxy explains."""

@@ -25,3 +25,30 @@ def upstream(nodes: Iterable[Node | None], without: Node | None = None) -> set[N
 def operation_name(node: Node) -> str:
     """ "View" for a ViewBackward0."""
     return node.name().rpartition("::")[2].partition("Backward")[0]
+
+
+# Linear in everything that they are given.
+_LINEAR = set(
+    """AccumulateGrad Redirect Add Sub Rsub Neg Sum Mean Cumsum Cat Stack View UnsafeView Reshape ReshapeAlias Alias
+    Clone ToCopy Copy CopySlices AsStrided Expand Repeat Permute Transpose T Squeeze Unsqueeze Select Slice Split
+    SplitWithSizes UnsafeSplit Unbind Index IndexSelect IndexPut Gather Flip Roll Rot90 Diagonal Tril Triu Unfold Im2Col
+    Col2Im PixelShuffle PixelUnshuffle ChannelShuffle ConstantPadNd MaskedFill Where Zero Fill""".split()
+)
+_LINEAR_FAMILIES = ("AvgPool", "Upsample", "ReflectionPad", "ReplicationPad")
+# Linear as long as only one of these arguments depends on the input.
+_FACTORS = dict.fromkeys(("Mul", "Mm", "Bmm", "Mv", "Dot", "Convolution", "Linear"), (0, 1)) | dict.fromkeys(
+    ("Addmm", "Baddbmm", "Addmv", "Addcmul"), (1, 2)
+)
+
+
+def is_linear(node: Node) -> bool:
+    """Whether the operation is affine in what depends on the input. Weights must be detached."""
+    name = operation_name(node)
+    live = {place for place, (source, _) in enumerate(node.next_functions) if source is not None}
+    if name in _FACTORS:
+        return not live >= set(_FACTORS[name])
+    if name == "Div":
+        return 1 not in live
+    if "BatchNorm" in name:
+        return live == {0} and not getattr(node, "_saved_training", False)
+    return name in _LINEAR or any(family in name for family in _LINEAR_FAMILIES)

@@ -21,7 +21,7 @@ from probelight.engine.rows import Rows
 from probelight.engine.tasks import Outcome
 from probelight.engine.trace import first_activation
 from probelight.engine.watching import ScoreKeeper, Squash
-from probelight.messages import ArgumentError
+from probelight.messages import ArgumentError, Messages
 
 # Gradients in float16 underflow to zero. Scaling the score by a power of two prevents that and is exact.
 HALF_PRECISION_SCALE = 256.0
@@ -55,7 +55,9 @@ class Passes:
         needs: Collection[Needs],
         chunker: Chunker,
         seed: int,
+        messages: Messages,
     ) -> None:
+        self.messages = messages
         self.call, self.positions, self.plan, self.chunker, self.seed = call, positions, plan, chunker, seed
         self.layout = plan.layout
         self.inputs = plan.feed.read(call).detach()
@@ -83,22 +85,37 @@ class Passes:
         assert self.shared.input_gradient is not None, "the method must ask for it in `needs`"
         return self.shared.input_gradient
 
-    def blocks(self, draws: int = 1) -> Iterator[tuple[slice, slice]]:
+    def blocks(self, draws: int = 1, samples: int | None = None) -> Iterator[tuple[slice, slice]]:
         """Cuts samples x draws into chunks, as (rows, draws). A sample's draws come in order."""
-        rows = min(len(self), self.chunker.size)
+        samples = len(self) if samples is None else samples
+        rows = min(samples, self.chunker.size)
         step = max(self.chunker.size // rows, 1)
         self.chunker.in_use = rows * min(step, draws)
-        for row in range(0, len(self), rows):
+        for row in range(0, samples, rows):
             for draw in range(0, draws, step):
-                yield slice(row, min(row + rows, len(self))), slice(draw, min(draw + step, draws))
+                yield slice(row, min(row + rows, samples)), slice(draw, min(draw + step, draws))
 
     def scores(self, inputs: Tensor, rows: slice) -> Tensor:
         """The scores of changed versions of the samples `rows`: `(draws, rows, ...)` in, `(draws, rows)` out."""
-        repeated = list(range(len(self)))[rows] * len(inputs)
-        outcome = self.shared.outcome.take(rows).apply(lambda tensor: torch.cat([tensor] * len(inputs)))
-        call = self.call.take(repeated)
-        output, squashes = self.forward(call, inputs.flatten(0, 1))
-        return widened(self.plan.objective.score(output, squashes, call.batch, outcome)).view(inputs.shape[:2])
+        return self.scores_of(inputs.flatten(0, 1), list(range(len(self)))[rows] * len(inputs)).view(inputs.shape[:2])
+
+    def scores_of(self, inputs: Tensor, samples: list[int]) -> Tensor:
+        """The score of each input, as a changed version of the sample at the same place in `samples`."""
+        call, outcome = self.call.take(samples), self.shared.outcome.take(samples)
+        output, squashes = self.forward(call, inputs)
+        return widened(self.plan.objective.score(output, squashes, call.batch, outcome))
+
+    @torch.no_grad()
+    def all_scores(self, draws: int, inputs: Callable[[slice, slice], Tensor]) -> Tensor:
+        """`(draws, samples)`, where `inputs(rows, draws)` makes each chunk when its turn comes."""
+        scores = self.shared.score.new_empty(draws, len(self))
+        for rows, some in self.blocks(draws):
+            scores[some, rows] = self.scores(inputs(rows, some), rows)
+        return scores
+
+    def repeated(self, rows: slice, draws: slice) -> Tensor:
+        """The unchanged samples, once for each draw."""
+        return self.inputs[rows].expand(draws.stop - draws.start, *self.inputs[rows].shape)
 
     def gradients(self, inputs: Tensor, rows: slice) -> Tensor:
         """The gradient of `scores`."""
@@ -136,10 +153,9 @@ class Passes:
         alone = list(self.call.arguments.fields) == [self.plan.feed.path] and self.mask is None
         if alone and self.call.parameter_names is not None and not callable(self.plan.objective.target):
             return torch.stack([self._scores_of_all(baseline) for baseline in baselines])
-        scores = self.shared.score.new_empty(len(baselines), len(self))
-        for rows, draws in self.blocks(len(baselines)):
-            scores[draws, rows] = self.scores(baselines[draws, None].expand(-1, *self.inputs[rows].shape), rows)
-        return scores
+        return self.all_scores(
+            len(baselines), lambda rows, draws: baselines[draws, None].expand(-1, *self.inputs[rows].shape)
+        )
 
     def signed(self, values: Tensor, **fields: Any) -> Attribution:
         """The attribution for input-shaped values whose sign means for or against."""
@@ -150,10 +166,10 @@ class Passes:
         """The attribution for a gradient, whose sign tells only which way the input would have to move."""
         return Attribution(values, self.layout.channels_first(values).abs().amax(1), **fields)
 
-    def on_input_grid(self, maps: Tensor) -> Tensor:
+    def on_input_grid(self, maps: Tensor, align_corners: bool = False) -> Tensor:
         """Stretches `(batch, *any grid)` over the input."""
         mode = ("linear", "bilinear", "trilinear")[maps.ndim - 2]
-        return F.interpolate(maps[:, None], self.layout.grid(self.inputs), mode=mode)[:, 0]
+        return F.interpolate(maps[:, None], self.layout.grid(self.inputs), mode=mode, align_corners=align_corners)[:, 0]
 
     def hook(self, layer: Layer, edit: Callable[[Tensor], Tensor]) -> Any:
         """A context in which, for one pass, `edit` replaces the layer's output."""

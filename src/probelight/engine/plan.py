@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,7 @@ class Needs:
 
     input_gradient: bool = False
     layer: Layer | None = None
+    own: Any = None  # anything else that the method worked out, and wants back
 
 
 class Survey:
@@ -39,7 +41,7 @@ class Survey:
 
     def __init__(self, call: Call, options: Options, messages: Messages) -> None:
         feed = choose_feed(call, options.input)
-        self.module = call.module
+        self.module, self.call = call.module, call
         self.trace = traced = trace(call, feed)
         layout = find_layout(traced, isinstance(feed, Tokens), options.kind, messages)
         objective = find_objective(call, feed.path, layout.grid(traced.input), traced, options, messages)

@@ -58,7 +58,11 @@ def along_paths(passes: Passes, baselines: Tensor, which: Tensor, fractions: Ten
 
 
 def completeness_error(passes: Passes, values: Tensor, baselines: Tensor) -> Tensor:
-    change = passes.shared.score - passes.scores_at(baselines).mean(0)
+    return gap(values, passes.shared.score - passes.scores_at(baselines).mean(0))
+
+
+def gap(values: Tensor, change: Tensor) -> Tensor:
+    """How far each sample's values are from summing to `change`, relative to it."""
     return relative((values.flatten(1).sum(1) - change).abs(), change.abs())
 
 

@@ -51,7 +51,7 @@ class Recorder(Interceptor):
     def intercept(self, operation: Operation) -> Any:
         result = operation.run()
         output = result[0] if isinstance(result, tuple) and result else result
-        source = operation.argument(0, "input")
+        source = operation.input
         if not isinstance(output, Tensor) or not output.requires_grad:
             return result
         if output is not source and output._base is None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -30,8 +32,19 @@ class Operation:
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
+    @property
+    def input(self) -> Any:
+        return self.argument(0, "input")
+
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
+
+    def on(self, first: Tensor, *others: Any) -> Any:
+        """The result for other leading arguments, which are left as they are."""
+        kwargs = {key: value for key, value in self.kwargs.items() if key != "input"}
+        return self.function(
+            first.clone() if self.in_place else first, *others, *self.args[1 + len(others) :], **kwargs
+        )
 
 
 class Interceptor(TorchFunctionMode):
@@ -42,6 +55,27 @@ class Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.intercept(Operation(func, args, kwargs or {}))
+
+    def look_inside(self, operation: Operation) -> Any:
+        """Runs a function of `torch.nn.functional` so that its steps are intercepted as well."""
+        function = operation.function
+        composite = isinstance(function, FunctionType) and function.__module__ == "torch.nn.functional"
+        if not composite or not any(name in _NO_OVERRIDES for name in function.__code__.co_names):
+            return operation.run()
+        with self:
+            return _without_overrides(function)(*operation.args, **operation.kwargs)
+
+
+_NO_OVERRIDES = {f"has_torch_function{kind}": lambda *_: False for kind in ("", "_unary", "_variadic")}
+
+
+@cache
+def _without_overrides(function: FunctionType) -> FunctionType:
+    """A copy that does not hand itself back to the interceptor."""
+    scope = function.__globals__ | _NO_OVERRIDES
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 @dataclass(frozen=True)
@@ -74,7 +108,7 @@ class ScoreKeeper(Interceptor):
                     return self.intercept(operation)
         if name not in SQUASHING:
             return operation.run()
-        logits = operation.argument(0, "input")
+        logits = operation.input
         logits = logits.clone() if operation.in_place else logits
         axis = operation.argument(1, "dim")
         axis = None if "sigmoid" in name else (1 if axis is None else axis) % logits.ndim

@@ -1,8 +1,43 @@
 """Attribution methods. Each is its formula over the engine's passes."""
 
+from probelight.methods.adapters import Captum, FunctionMethod
+from probelight.methods.attention import Attention, AttentionRelevance, AttentionRollout
+from probelight.methods.backward_rules import LRP, Deconvnet, DeepLIFT, DeepSHAP, GuidedBackprop, GuidedGradCAM
 from probelight.methods.base import Method
-from probelight.methods.cam import GradCAM
-from probelight.methods.gradient import Saliency
-from probelight.methods.paths import GradientSHAP
+from probelight.methods.cam import CAM, EigenCAM, GradCAM, GradCAMPlusPlus, HiResCAM, LayerCAM, XGradCAM
+from probelight.methods.channel_cam import AblationCAM, ScoreCAM
+from probelight.methods.gradient import InputXGradient, Saliency
+from probelight.methods.masking import LIME, KernelSHAP, Occlusion
+from probelight.methods.paths import GradientSHAP, IntegratedGradients, SmoothGrad
 
-__all__ = ["GradCAM", "GradientSHAP", "Method", "Saliency"]
+__all__ = [
+    "CAM",
+    "LIME",
+    "LRP",
+    "AblationCAM",
+    "Attention",
+    "AttentionRelevance",
+    "AttentionRollout",
+    "Captum",
+    "Deconvnet",
+    "DeepLIFT",
+    "DeepSHAP",
+    "EigenCAM",
+    "FunctionMethod",
+    "GradCAM",
+    "GradCAMPlusPlus",
+    "GradientSHAP",
+    "GuidedBackprop",
+    "GuidedGradCAM",
+    "HiResCAM",
+    "InputXGradient",
+    "IntegratedGradients",
+    "KernelSHAP",
+    "LayerCAM",
+    "Method",
+    "Occlusion",
+    "Saliency",
+    "ScoreCAM",
+    "SmoothGrad",
+    "XGradCAM",
+]

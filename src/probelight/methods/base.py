@@ -3,6 +3,8 @@
 import re
 from typing import ClassVar
 
+from torch import nn
+
 from probelight.engine.attribution import Attribution
 from probelight.engine.passes import Passes
 from probelight.engine.plan import Needs, Survey
@@ -24,6 +26,9 @@ class Method:
     def uses_background(self) -> bool:
         """Whether the callback should take real samples for it to compare with."""
         return False
+
+    def check(self, module: nn.Module) -> None:
+        """Raises for an argument that the model alone, without any data, shows to be wrong."""
 
     def needs(self, survey: Survey) -> Needs:
         """Raises `NotApplicableError` if the method cannot be right for this model."""

@@ -1,11 +1,15 @@
 """Class activation maps that come from the shared pass."""
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from probelight.engine.attribution import Attribution
+from probelight.engine.graph import is_linear, node_of, operation_name, upstream
+from probelight.engine.layers import Layer, find_module
 from probelight.engine.passes import Passes
 from probelight.engine.plan import Needs, Survey
-from probelight.messages import ArgumentError
+from probelight.messages import ArgumentError, NotApplicableError
 from probelight.methods.base import Method
 
 
@@ -18,19 +22,26 @@ class LayerMethod(Method):
             raise ArgumentError(f"`layer` must be one layer's name, not {layer!r}. For several, use the method twice.")
         self.layer = layer
 
+    def check(self, module: nn.Module) -> None:
+        if self.layer is not None:
+            find_module(module, self.layer)
+
     def needs(self, survey: Survey) -> Needs:
         return Needs(layer=survey.layer(self.layer))
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         assert needs.layer is not None
         found = passes.shared.layers[needs.layer]
-        flat = self.combine(found.activation.flatten(2), found.gradient.flatten(2))
-        values = flat.relu().unflatten(1, found.activation.shape[2:])
-        return Attribution(values, passes.on_input_grid(values), layer=needs.layer.name)
+        return layer_map(passes, needs.layer, self.combine(found.activation.flatten(2), found.gradient.flatten(2)))
 
     def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
         """From two `(batch, channels, positions)` to the map before its ReLU."""
         raise NotImplementedError
+
+
+def layer_map(passes: Passes, layer: Layer, flat: Tensor) -> Attribution:
+    values = flat.relu().unflatten(1, passes.shared.layers[layer].activation.shape[2:])
+    return Attribution(values, passes.on_input_grid(values), layer=layer.name)
 
 
 class GradCAM(LayerMethod):
@@ -46,3 +57,85 @@ class GradCAM(LayerMethod):
         if survey.plan.layout.kind == "text" and not operations & {"conv1d", "conv2d"}:
             return "In a text model without convolutions, its mean gradient points at the class token and not at words."
         return None
+
+
+class CAM(LayerMethod):
+    """Each channel, weighted as the classifier weights its average (Zhou et al., arXiv 1512.04150)."""
+
+    default_name = "cam"
+
+    def needs(self, survey: Survey) -> Needs:
+        layer = survey.layer(self.layer)
+        edge = next(x.edge for x in survey.trace.modules if (x.name, x.call) == (layer.path, layer.call))
+        head = upstream([node_of(survey.score)], without=edge.node)
+        obstacles = sorted({operation_name(node) for node in head if not is_linear(node)})
+        (gradient,) = torch.autograd.grad(survey.score.sum(), [edge], retain_graph=True)
+        gradient = layer.arrangement.feature_maps(gradient).flatten(2)
+        if not torch.allclose(gradient, gradient[..., :1], atol=0, rtol=1e-2, equal_nan=True):
+            obstacles.append("weights that differ by position")
+        if obstacles:
+            raise NotApplicableError(
+                f"It allows only a global average and linear layers after {layer.name}, and finds "
+                f'{", ".join(obstacles)}. Use "gradcam", which extends it to any head.'
+            )
+        return Needs(layer=layer)
+
+    def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
+        return (gradient.sum(2, keepdim=True) * activation).sum(1)  # the average spread the weight over the positions
+
+
+class GradCAMPlusPlus(LayerMethod):
+    """Grad-CAM with a weight for each positive gradient (Chattopadhay et al., arXiv 1710.11063)."""
+
+    default_name = "gradcampp"
+
+    def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
+        alpha = gradient**2 / (2 * gradient**2 + activation.sum(2, keepdim=True) * gradient**3 + 1e-6)
+        return ((alpha * gradient.relu()).sum(2, keepdim=True) * activation).sum(1)
+
+
+class XGradCAM(LayerMethod):
+    """Grad-CAM with the gradients averaged where the channel is active (Fu et al., arXiv 2008.02312)."""
+
+    default_name = "xgradcam"
+
+    def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
+        weights = (gradient * activation).sum(2, keepdim=True) / (activation.sum(2, keepdim=True) + 1e-7)
+        return (weights * activation).sum(1)
+
+
+class HiResCAM(LayerMethod):
+    """Activation times gradient, position by position (Draelos and Carin, arXiv 2011.08891)."""
+
+    default_name = "hirescam"
+
+    def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
+        return (gradient * activation).sum(1)
+
+
+class LayerCAM(LayerMethod):
+    """Activation times positive gradient, position by position (Jiang et al., 2021)."""
+
+    default_name = "layercam"
+
+    def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
+        return (gradient.relu() * activation).sum(1)
+
+
+class EigenCAM(LayerMethod):
+    """The first principal component of the activations (Muhammad and Yeasin, arXiv 2008.00299). It ignores the class.
+
+    Its sign is the one that agrees with the total activation, so that maps do not flip between epochs.
+    """
+
+    default_name = "eigencam"
+
+    def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
+        centred = activation - activation.mean(2, keepdim=True)
+        finite = centred.nan_to_num(0, 0, 0)
+        if centred.shape[1] <= centred.shape[2]:  # decompose the smaller of the two Gram matrices
+            direction = torch.linalg.eigh(finite @ finite.mT).eigenvectors[..., -1:]
+        else:
+            direction = F.normalize(finite @ torch.linalg.eigh(finite.mT @ finite).eigenvectors[..., -1:], eps=1e-30)
+        component: Tensor = (direction * centred).sum(1)
+        return torch.where((component * centred.sum(1)).sum(1, keepdim=True) < 0, -component, component)

@@ -17,3 +17,12 @@ class Saliency(Method):
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         return passes.unsigned(passes.input_gradient)
+
+
+class InputXGradient(Saliency):
+    """The input times the gradient of the score (Shrikumar et al., arXiv 1605.01713)."""
+
+    default_name = "input_x_gradient"
+
+    def attribute(self, passes: Passes, needs: Needs) -> Attribution:
+        return passes.signed(passes.inputs * passes.input_gradient)

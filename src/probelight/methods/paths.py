@@ -1,15 +1,19 @@
 """Methods that add up gradients at many points."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from probelight.engine.attribution import Attribution
-from probelight.engine.passes import Passes
+from probelight.engine.passes import Passes, widened
 from probelight.engine.plan import Needs
 from probelight.engine.randomness import private_generator
 from probelight.engine.sampling import along_paths, completeness_error, sum_gradients
-from probelight.messages import ArgumentError, require_count
+from probelight.messages import ArgumentError, require_count, require_size
 from probelight.methods.base import Method
+
+MOST_SAMPLES = 2**20
+MOST_STEPS = 4096  # finding the nodes takes time that grows with the cube of their number
 
 
 class BaselineMethod(Method):
@@ -32,7 +36,7 @@ class GradientSHAP(BaselineMethod):
 
     def __init__(self, samples: int = 32, baselines: Tensor | None = None, *, name: str | None = None) -> None:
         super().__init__(baselines, name=name)
-        self.samples = require_count("samples", samples)
+        self.samples = require_count("samples", samples, most=MOST_SAMPLES)
 
     @property
     def uses_background(self) -> bool:
@@ -53,3 +57,54 @@ class GradientSHAP(BaselineMethod):
         estimate = sum_gradients(passes, points, weights, neighbours)
         error = completeness_error(passes, estimate.values, baselines)
         return passes.signed(estimate.values, completeness_error=error, sampling_error=estimate.error)
+
+
+class IntegratedGradients(BaselineMethod):
+    """The gradient integrated along the line from each baseline (Sundararajan et al., arXiv 1703.01365).
+
+    `steps` is the number of Gauss-Legendre nodes on a line. The default baseline is zeros.
+    """
+
+    default_name = "integrated_gradients"
+
+    def __init__(self, steps: int = 50, baselines: Tensor | None = None, *, name: str | None = None) -> None:
+        super().__init__(baselines, name=name)
+        self.steps = require_count("steps", steps, most=MOST_STEPS)
+
+    def attribute(self, passes: Passes, needs: Needs) -> Attribution:
+        baselines = passes.baselines(self.baselines)
+        nodes, weights = (torch.tensor(x).repeat(len(baselines)) for x in np.polynomial.legendre.leggauss(self.steps))
+        which = torch.arange(len(baselines)).repeat_interleave(self.steps)
+        points = along_paths(passes, baselines, which, (nodes + 1) / 2)
+        values = sum_gradients(passes, points, weights / 2 / len(baselines)).values
+        return passes.signed(values, completeness_error=completeness_error(passes, values, baselines))
+
+
+class SmoothGrad(Method):
+    """The mean gradient under Gaussian noise (Smilkov et al., arXiv 1706.03825), drawn as saliency is.
+
+    `noise` is the standard deviation, as a share of each sample's range. All samples get the same draws.
+    """
+
+    default_name = "smoothgrad"
+
+    def __init__(self, samples: int = 32, noise: float = 0.15, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.samples = require_count("samples", samples, most=MOST_SAMPLES)
+        self.noise = require_size("noise", noise)
+
+    def attribute(self, passes: Passes, needs: Needs) -> Attribution:
+        inputs = widened(passes.inputs)
+        axes = tuple(range(1, inputs.ndim))
+        deviation = self.noise * (inputs.amax(axes, keepdim=True) - inputs.amin(axes, keepdim=True))
+
+        def noisy(rows: slice, draws: slice) -> tuple[Tensor, None]:
+            generators = (private_generator(passes.seed, draw) for draw in range(draws.start, draws.stop))
+            noise = torch.stack(
+                [torch.randn(inputs[:1].shape, generator=one, dtype=torch.float32) for one in generators]
+            )
+            return inputs[rows] + deviation[rows] * noise.to(inputs), None
+
+        weights = torch.full((self.samples,), 1 / self.samples, dtype=torch.float64)
+        estimate = sum_gradients(passes, noisy, weights, neighbours=torch.arange(self.samples) > 0)
+        return passes.unsigned(estimate.values, sampling_error=estimate.error)

@@ -1,12 +1,13 @@
 """From what a user passes as `methods` to method objects."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from probelight import methods
 from probelight.messages import ArgumentError, unknown
 from probelight.methods.base import Method
 
-MethodSpec = str | Method
+MethodSpec = str | Method | Callable[..., Any]
 
 DEFAULT_METHODS = ("gradcam", "saliency", "shap")
 
@@ -31,8 +32,12 @@ def _build(spec: object) -> Method:
         return spec
     if isinstance(spec, type) and issubclass(spec, Method):
         return spec()
+    if isinstance(spec, type) and hasattr(spec, "attribute"):
+        return methods.Captum(spec)
+    if callable(spec):
+        return methods.FunctionMethod(spec)
     if not isinstance(spec, str):
-        raise ArgumentError(f"`methods` takes names and method objects, not {spec!r}.")
+        raise ArgumentError(f"`methods` takes names, method objects, functions and Captum classes, not {spec!r}.")
     if spec not in BY_NAME:
         raise unknown("method", spec, BY_NAME)
     return BY_NAME[spec]()

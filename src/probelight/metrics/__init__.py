@@ -10,6 +10,7 @@ from probelight.metrics.statistics import (
     Gini,
     Magnitude,
     NonFiniteFraction,
+    RSquared,
     SamplingError,
     Statistic,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "Gini",
     "Magnitude",
     "NonFiniteFraction",
+    "RSquared",
     "SamplingError",
     "Statistic",
 ]

@@ -106,6 +106,10 @@ class SamplingError(_Reported):
     name = "sampling_error"
 
 
+class RSquared(_Reported):
+    name = "r_squared"
+
+
 class EmptyFraction(Statistic):
     name = "empty_fraction"
 

@@ -24,6 +24,7 @@ FREE: tuple[type[Statistic], ...] = (
     metrics.Agreement,
     metrics.CompletenessError,
     metrics.SamplingError,
+    metrics.RSquared,
     metrics.EmptyFraction,
     metrics.NonFiniteFraction,
 )

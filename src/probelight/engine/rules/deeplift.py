@@ -1,0 +1,142 @@
+"""DeepLIFT's rules: every operation passes back multipliers for its change from a baseline, not its slope."""
+
+import math
+from collections import deque
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probelight.engine.explicit import WRITTEN_OUT
+from probelight.engine.passes import Passes
+from probelight.engine.rules.rewriting import (
+    ACTIVATIONS,
+    Rewriter,
+    Rule,
+    is_live,
+    only_input_is_live,
+    redirected,
+    with_slope,
+)
+from probelight.engine.watching import Operation
+from probelight.messages import NotApplicableError
+
+_ELEMENTWISE = ACTIVATIONS | set(
+    "exp expm1 log log1p sqrt rsqrt square pow ipow reciprocal rdiv rtruediv erf sign".split()
+)
+_OFFSET = {"sigmoid", "hardsigmoid", "log_sigmoid", "softplus", "exp"}
+_PRODUCTS = {"mul", "multiply", "matmul", "bmm", "mm", "linear"}
+_QUOTIENTS = {"div", "divide", "true_divide"}
+_OTHER_WAY = 'Its forward pass takes another way for the baseline than for the sample. Use "integrated_gradients".'
+
+
+def multipliers(passes: Passes, inputs: Tensor, baselines: Tensor, rows: slice) -> Tensor:
+    """Takes the place of `passes.gradients`. Times the change in the input, these sum to the change in the score."""
+    rules = DeepLiftRules()
+    with rules:
+        passes.scores(baselines.expand_as(inputs).detach().requires_grad_(), rows)
+    rules.recording = False
+    inputs = inputs.detach().requires_grad_()
+    with rules:
+        scores = passes.scores(inputs, rows)
+    rules.require_rules(scores, '"integrated_gradients" or "shap"')
+    return passes.backward(scores, [inputs])[0]
+
+
+class DeepLiftRules(Rewriter):
+    """A first pass, over the baselines, records what each rule gets. The second pairs its operations with those."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.recording = True
+        self._recorded: deque[tuple[str, list[Tensor]]] = deque()
+
+    def rule_for(self, operation: Operation) -> Rule | None:
+        name, second = operation.name, operation.args[1] if len(operation.args) > 1 else None
+        name = f"{name}imum" if name in ("max", "min") and isinstance(second, Tensor) else name
+        if name in WRITTEN_OUT:
+            return partial(self._in_steps, WRITTEN_OUT[name])
+        if name in _ELEMENTWISE and only_input_is_live(operation):
+            return partial(self._paired, _rescale, 1)
+        if name in _PRODUCTS and is_live(operation.input) and is_live(second):
+            return partial(self._paired, _product, 2)
+        if name in _QUOTIENTS and is_live(second) and not operation.kwargs:
+            return partial(self._in_steps, lambda top, bottom: top * bottom.reciprocal())
+        if name in ("softmax", "log_softmax"):
+            return partial(self._paired, _softmax, 1)
+        if "max_pool" in name or name in ("max", "min", "amax", "amin"):
+            return partial(self._paired, _extreme, 1)
+        return None
+
+    def _in_steps(self, steps: Any, operation: Operation) -> Any:
+        with self:
+            return steps(*operation.args, **operation.kwargs)
+
+    def _paired(self, rule: Any, count: int, operation: Operation) -> Any:
+        operands = [operation.input, *operation.args[1:count]]
+        if self.recording:
+            self._recorded.append((operation.name, [operand.detach().clone() for operand in operands]))
+            return operation.on(*operands)
+        name, before = self._recorded.popleft() if self._recorded else ("", [])
+        if name != operation.name or [x.shape for x in before] != [x.shape for x in operands]:
+            raise NotApplicableError(_OTHER_WAY)
+        return rule(operation, *before)
+
+
+def _is_unchanged(now: Tensor, before: Tensor, scale: float = 0) -> Tensor:
+    """Where dividing by the change would give rounding noise. Never true across a ReLU's bend."""
+    return (now - before).abs() <= 0.3 * math.sqrt(torch.finfo(now.dtype).eps) * (now.abs() + scale)
+
+
+def _rescale(operation: Operation, before: Tensor) -> Tensor:
+    now = operation.input.detach()
+    output, slope = with_slope(operation)
+    # Near zero, the change of a function that is not zero there is lost in the rounding of its output.
+    unchanged = _is_unchanged(now, before, scale=operation.name in _OFFSET)
+    ratio = torch.where(unchanged, slope.nan_to_num(0, 0, 0), (output - operation.on(before)) / (now - before))
+    return redirected(output, operation.input, ratio.mul)
+
+
+def _product(operation: Operation, first_before: Tensor, second_before: Tensor) -> Tensor:
+    """Each factor's change counts at the mean of the other: their Shapley values."""
+    first, second = operation.args[:2]
+    first_mean, second_mean = (first.detach() + first_before) / 2, (second.detach() + second_before) / 2
+    linear = operation.on(first, second_mean) + operation.on(first_mean, second)
+    return redirected(operation.on(first.detach(), second.detach()), linear)
+
+
+def _softmax(operation: Operation, before: Tensor) -> Tensor:
+    """The softmax's Jacobian, taken at the logarithmic mean of the two outputs, gives the exact change."""
+    axis = operation.argument(1, "dim")
+    axis = 1 if axis is None else axis
+    now = operation.input.detach()
+    log_now, log_before = now.log_softmax(axis), before.log_softmax(axis)
+    step = (log_now - log_before).abs().nan_to_num(0, torch.inf)
+    mean = torch.maximum(log_now, log_before).exp() * torch.where(step > 0, -torch.expm1(-step) / step, 1)
+    shares = mean / mean.sum(axis, keepdim=True)
+
+    def backward(gradient: Tensor) -> Tensor:
+        gradient = gradient if operation.name == "log_softmax" else gradient * mean
+        return (gradient - shares * gradient.sum(axis, keepdim=True)).to(now.dtype)
+
+    return redirected(operation.on(now), operation.input, backward)
+
+
+def _extreme(operation: Operation, before: Tensor) -> Any:
+    """A maximum that rose owes that to the sample's winner, and one that fell to the baseline's. So does Captum's."""
+    now, before = operation.input.detach().clone().requires_grad_(), before.requires_grad_()
+    results = operation.on(now), operation.on(before)
+    output, output_before = (result[0] if isinstance(result, tuple) else result for result in results)
+    change = (output - output_before).detach()
+    own = change.clamp(max=0) if "min" in operation.name else change.clamp(min=0)
+
+    def backward(gradient: Tensor) -> Tensor:
+        (plain,) = torch.autograd.grad(output, now, gradient, retain_graph=True)
+        credit = torch.autograd.grad(
+            [output, output_before], [now, before], [gradient * own, gradient * (change - own)]
+        )
+        return torch.where(_is_unchanged(now, before), plain, (credit[0] + credit[1]) / (now - before))
+
+    replaced = redirected(output.clone(), operation.input, backward)
+    return type(results[0])((replaced, *results[0][1:])) if isinstance(results[0], tuple) else replaced

@@ -1,0 +1,113 @@
+"""A plain function or a Captum class as a method, under the same protection as the others."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from probelight.engine import trees
+from probelight.engine.attribution import Attribution
+from probelight.engine.layers import find_module
+from probelight.engine.passes import Passes, widened
+from probelight.engine.plan import Needs, Survey
+from probelight.engine.randomness import borrowed_randomness
+from probelight.messages import ArgumentError
+from probelight.methods.base import Method
+
+Score = Callable[[Tensor], Tensor]
+
+
+class OneAtATime(Method):
+    """Foreign code gets one sample and the same random draws each time, so a map never depends on other samples."""
+
+    def needs(self, survey: Survey) -> Needs:
+        return Needs()
+
+    def attribute(self, passes: Passes, needs: Needs) -> Attribution:
+        results = []
+        for row in range(len(passes)):
+            with borrowed_randomness(passes.seed, passes.inputs.device):
+                inputs = passes.inputs[row : row + 1].clone().requires_grad_()
+                results.append(self.explain(_Scored(passes, row), inputs, needs))
+            if not isinstance(results[-1], Tensor):
+                raise ArgumentError(f"{self.name} must return a tensor, not a {type(results[-1]).__name__}.")
+            results[-1] = widened(results[-1].detach())
+        return self.present(passes, needs, torch.cat(results))
+
+    def explain(self, score: nn.Module, inputs: Tensor, needs: Needs) -> Tensor:
+        raise NotImplementedError
+
+    def present(self, passes: Passes, needs: Needs, values: Tensor) -> Attribution:
+        if values.shape == passes.inputs.shape:
+            return passes.signed(values)
+        if values.ndim != len(passes.layout.grid(passes.inputs)) + 1 or len(values) != len(passes):
+            raise ArgumentError(
+                f"{self.name} returned shape {tuple(values.shape[1:])} for a sample. Return values shaped like the "
+                f"input, {tuple(passes.inputs.shape[1:])}, or a map over its grid, each with a batch axis."
+            )
+        stretched = passes.on_input_grid(values)
+        return Attribution(values, stretched.abs(), stretched)
+
+
+class _Scored(nn.Module):
+    """The score of any number of versions of one sample. Captum looks for hooks to set in `model`."""
+
+    def __init__(self, passes: Passes, row: int) -> None:
+        super().__init__()
+        self.model, self.passes, self.row = passes.call.module, passes, row
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.passes.scores_of(inputs, [self.row] * len(inputs))
+
+
+class FunctionMethod(OneAtATime):
+    """`function(score, inputs)` returns values shaped like `inputs`, or a map `(batch, *grid)`.
+
+    `inputs` is a batch of one sample, and `score` gives the differentiable score of any batch of versions of it.
+    """
+
+    def __init__(self, function: Callable[[Score, Tensor], Tensor], *, name: str | None = None) -> None:
+        own_name = getattr(function, "__name__", type(function).__name__).strip("<>")
+        super().__init__(name=own_name if name is None else name)
+        self.function = function
+
+    def explain(self, score: nn.Module, inputs: Tensor, needs: Needs) -> Tensor:
+        return self.function(score, inputs)
+
+
+class Captum(OneAtATime):
+    """`attribution` is a class from `captum.attr`, and `options` go to its `attribute`. Layer classes take `layer`."""
+
+    def __init__(self, attribution: type, layer: str | None = None, *, name: str | None = None, **options: Any) -> None:
+        if not isinstance(attribution, type) or not hasattr(attribution, "attribute"):
+            raise ArgumentError(f"Captum takes a class such as `captum.attr.FeatureAblation`, not {attribution!r}.")
+        super().__init__(
+            name="captum" + re.sub("([A-Z]+)", r"_\1", attribution.__name__).lower() if name is None else name
+        )
+        self.attribution, self.layer, self.options = attribution, layer, options
+        self._takes_layer = "layer" in inspect.signature(attribution).parameters
+        if layer is not None and not self._takes_layer:
+            raise ArgumentError(f"{attribution.__name__} takes no `layer`.")
+
+    def check(self, module: nn.Module) -> None:
+        if self.layer is not None:
+            find_module(module, self.layer)
+
+    def needs(self, survey: Survey) -> Needs:
+        return Needs(layer=survey.layer(self.layer)) if self._takes_layer else Needs()
+
+    def explain(self, score: nn.Module, inputs: Tensor, needs: Needs) -> Tensor:
+        layers = [] if needs.layer is None else [score.get_submodule(f"model.{needs.layer.path}")]
+        options = trees.map_tensors(self.options, lambda tensor: tensor.to(inputs.device, copy=True))
+        values: Tensor = self.attribution(score, *layers).attribute(inputs, **options)
+        return values
+
+    def present(self, passes: Passes, needs: Needs, values: Tensor) -> Attribution:
+        if needs.layer is None or values.shape == passes.inputs.shape:
+            return super().present(passes, needs, values)
+        found = super().present(passes, needs, needs.layer.arrangement.feature_maps(values).sum(1))
+        return replace(found, layer=needs.layer.name)

@@ -1,0 +1,147 @@
+"""Methods that read a transformer's attention weights."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from probelight.engine.attention import AttentionRecorder, by_head, rows_read
+from probelight.engine.attribution import Attribution
+from probelight.engine.graph import node_of, upstream
+from probelight.engine.grids import Arrangement, Grids
+from probelight.engine.layers import find_module
+from probelight.engine.passes import Passes, widened
+from probelight.engine.plan import Needs, Survey
+from probelight.engine.trace import TRACED
+from probelight.messages import ArgumentError, NotApplicableError, require_count
+from probelight.methods.base import Method
+
+
+@dataclass(frozen=True)
+class AttentionPass:
+    layers: list[Tensor]  # each (batch, heads, queries, keys)
+    gradients: list[Tensor]
+    read: Tensor  # (batch, queries): the tokens that the score is read from
+    chosen: list[int]  # the layers inside the module that was named
+
+
+class AttentionMethod(Method):
+    """The map is the attention of the tokens that the score is read from: the class token, or all that are pooled."""
+
+    uses_gradients = False
+    layer: int | str | None = None
+
+    def needs(self, survey: Survey) -> Needs:
+        survey.require_gradient()
+        return Needs(own=Grids(survey.trace, survey.plan.layout))
+
+    def attribute(self, passes: Passes, needs: Needs) -> Attribution:
+        per_token = torch.cat([self.combine(self._watch(passes, rows)) for rows, _ in passes.blocks()])
+        tokens: Arrangement | None = needs.own.arrangement((TRACED, per_token.shape[2], 1))
+        if tokens is None or not tokens.channels_last:
+            raise NotApplicableError(
+                f'Its {per_token.shape[2]} tokens do not lie on a grid over the input. Use "gradcam" or "saliency".'
+            )
+        return self.present(passes, tokens.feature_maps(per_token.mT))
+
+    def combine(self, found: AttentionPass) -> Tensor:
+        """`(batch, heads or 1, tokens)`"""
+        raise NotImplementedError
+
+    def present(self, passes: Passes, maps: Tensor) -> Attribution:
+        return Attribution(maps[:, 0], passes.on_input_grid(maps[:, 0]))
+
+    def _watch(self, passes: Passes, rows: slice) -> AttentionPass:
+        inputs, recorder = passes.inputs[None, rows].detach().requires_grad_(), AttentionRecorder()
+        with ExitStack() as stack:
+            if isinstance(self.layer, str):
+                module = find_module(passes.call.module, self.layer)
+                stack.enter_context(module.register_forward_pre_hook(lambda *_: setattr(recorder, "inside", True)))
+                stack.enter_context(module.register_forward_hook(lambda *_: setattr(recorder, "inside", False)))
+            with recorder:
+                scores = passes.scores(inputs, rows)
+        leading, samples = upstream([node_of(scores)]), inputs.shape[1]
+        found = [weights for weights in recorder.found if weights.tensor.grad_fn in leading]
+        if not found:
+            raise NotApplicableError('No attention lies between its input and the score. Use "gradcam" or "saliency".')
+        tensors = [weights.tensor for weights in found]
+        read = rows_read(scores, tensors[-1], samples, None if passes.mask is None else passes.mask[rows])
+        gradients = passes.backward(scores, tensors) if self.uses_gradients else []
+        # A layer that attends within windows has more than one matrix for a sample and head.
+        layers = [
+            widened(by_head(x.detach(), samples)) if x.ndim == 3 or x.shape[:-3] == (samples,) else x[:0]
+            for x in tensors
+        ]
+        chosen = [place for place, weights in enumerate(found) if weights.inside]
+        return AttentionPass(layers, [by_head(x, samples) for x in gradients], read.to(layers[-1]), chosen)
+
+
+class Attention(AttentionMethod):
+    """The weights of one layer. `values` is `(batch, heads, *token grid)`; the heatmap is their mean, or one `head`.
+
+    `layer` is a number among the attention layers, or the name of a module that contains one.
+    """
+
+    default_name = "attention"
+
+    def __init__(self, layer: int | str = -1, head: int | None = None, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        if not isinstance(layer, int | str):
+            raise ArgumentError(f"`layer` must be a number or a module's name, not {layer!r}.")
+        self.layer = layer
+        self.head = None if head is None else require_count("head", head, least=0)
+
+    def check(self, module: nn.Module) -> None:
+        if isinstance(self.layer, str):
+            find_module(module, self.layer)
+
+    def combine(self, found: AttentionPass) -> Tensor:
+        place = self.layer if isinstance(self.layer, int) else next(reversed(found.chosen), None)
+        if place is None or not -len(found.layers) <= place < len(found.layers):
+            raise ArgumentError(f"`layer={self.layer!r}` is none of this model's {len(found.layers)} attention layers.")
+        weights = found.layers[place]
+        if not len(weights) or weights.shape[2] != found.read.shape[1]:
+            raise NotApplicableError('That layer attends within windows or among other tokens. Use "gradcam".')
+        return (found.read[:, None, None] @ weights)[:, :, 0]
+
+    def present(self, passes: Passes, maps: Tensor) -> Attribution:
+        if self.head is not None and self.head >= maps.shape[1]:
+            raise ArgumentError(f"`head={self.head}` is out of range: the layer has {maps.shape[1]} heads, from 0.")
+        return Attribution(maps, passes.on_input_grid(maps.mean(1) if self.head is None else maps[:, self.head]))
+
+
+class AttentionRollout(AttentionMethod):
+    """Attention multiplied through the layers, half of it by the residual (Abnar and Zuidema, arXiv 2005.00928)."""
+
+    default_name = "attention_rollout"
+
+    def combine(self, found: AttentionPass) -> Tensor:
+        flow = found.read[:, None]
+        for weights in reversed(_among_the_same_tokens(found.layers)):
+            flow = (flow + flow @ weights.mean(1)) / 2
+        return flow
+
+
+class AttentionRelevance(AttentionMethod):
+    """Rollout of the attention that raises the score, weighted by its gradient (Chefer et al., arXiv 2103.15679)."""
+
+    default_name = "attention_relevance"
+    uses_gradients = True
+
+    def combine(self, found: AttentionPass) -> Tensor:
+        start = found.read[:, None]
+        gained = torch.zeros_like(start)  # apart from each token's relevance to itself, which says nothing
+        for weights, gradient in zip(_among_the_same_tokens(found.layers)[::-1], found.gradients[::-1], strict=True):
+            gained = gained + (start + gained) @ (weights * gradient).relu().mean(1)
+        return gained
+
+
+def _among_the_same_tokens(layers: list[Tensor]) -> list[Tensor]:
+    tokens = layers[-1].shape[-1]
+    if any(not len(weights) or weights.shape[2:] != (tokens, tokens) for weights in layers):
+        raise NotApplicableError(
+            "Its layers attend within windows or among different tokens, so their weights cannot be chained. "
+            'Use "attention" or "gradcam".'
+        )
+    return layers

@@ -1,0 +1,125 @@
+"""Methods that change the rules of the backward pass."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from probelight.engine.attribution import Attribution
+from probelight.engine.passes import Passes, widened
+from probelight.engine.plan import Needs
+from probelight.engine.rules.deeplift import multipliers
+from probelight.engine.rules.guided import PositiveGradients
+from probelight.engine.rules.lrp import RULES, LrpRules
+from probelight.engine.rules.rewriting import Rewriter
+from probelight.engine.sampling import completeness_error, gap
+from probelight.messages import NotApplicableError, require_size, unknown
+from probelight.methods.base import Method
+from probelight.methods.cam import GradCAM
+from probelight.methods.paths import BaselineMethod
+
+
+class DeepLIFT(BaselineMethod):
+    """Shares out the change in the score from a baseline (Shrikumar et al., arXiv 1704.02685), by the rescale rule.
+
+    The default baseline is zeros. With several, the result is the mean.
+    """
+
+    default_name = "deeplift"
+
+    def attribute(self, passes: Passes, needs: Needs) -> Attribution:
+        baselines = passes.baselines(self.baselines, real=self.uses_background)
+        values = widened(torch.zeros_like(passes.inputs))
+        for rows, draws in passes.blocks(len(baselines)):
+            inputs, start = passes.repeated(rows, draws), baselines[draws, None]
+            values[rows] += ((inputs - start) * multipliers(passes, inputs, start, rows)).sum(0) / len(baselines)
+        return passes.signed(values, completeness_error=completeness_error(passes, values, baselines))
+
+
+class DeepSHAP(DeepLIFT):
+    """DeepLIFT averaged over real background samples (Lundberg and Lee, arXiv 1705.07874)."""
+
+    default_name = "deep_shap"
+
+    @property
+    def uses_background(self) -> bool:
+        return self.baselines is None
+
+
+class LRP(Method):
+    """Layer-wise relevance propagation (Bach et al., 2015). Relevance sums to the score, less what biases absorb.
+
+    `rule` is "epsilon", "zplus", "gamma", or "composite": gamma for convolutions and epsilon for dense layers.
+    """
+
+    default_name = "lrp"
+
+    def __init__(
+        self, rule: str = "composite", epsilon: float = 1e-6, gamma: float = 0.25, *, name: str | None = None
+    ) -> None:
+        super().__init__(name=name)
+        if rule not in RULES:
+            raise unknown("LRP `rule`", str(rule), RULES)
+        self.rule, self.epsilon, self.gamma = rule, require_size("epsilon", epsilon), require_size("gamma", gamma)
+
+    def attribute(self, passes: Passes, needs: Needs) -> Attribution:
+        def check(rules: Rewriter, scores: Tensor) -> None:
+            rules.require_rules(scores, '"deeplift", which has rules for products, softmax and norms')
+
+        values = passes.inputs * _gradient_under(passes, lambda: LrpRules(self.rule, self.epsilon, self.gamma), check)
+        return passes.signed(values, completeness_error=gap(values, passes.shared.score))
+
+
+class GuidedBackprop(Method):
+    """Only positive gradients go back, and only through active units (Springenberg et al., arXiv 1412.6806)."""
+
+    default_name = "guided_backprop"
+
+    def attribute(self, passes: Passes, needs: Needs) -> Attribution:
+        return passes.unsigned(_positive_gradient(passes, self.name, times_slope=True))
+
+
+class Deconvnet(Method):
+    """Only positive gradients go back, through active and inactive units (Zeiler and Fergus, arXiv 1311.2901)."""
+
+    default_name = "deconvnet"
+
+    def attribute(self, passes: Passes, needs: Needs) -> Attribution:
+        return passes.unsigned(_positive_gradient(passes, self.name, times_slope=False))
+
+
+class GuidedGradCAM(GradCAM):
+    """Guided backpropagation times the enlarged Grad-CAM (Selvaraju et al., arXiv 1610.02391)."""
+
+    default_name = "guided_gradcam"
+
+    def attribute(self, passes: Passes, needs: Needs) -> Attribution:
+        cam = super().attribute(passes, needs)
+        guided = _positive_gradient(passes, self.name, times_slope=True)
+        return replace(passes.unsigned(guided * passes.layout.like_input(cam.heatmap[:, None])), layer=cam.layer)
+
+
+def _gradient_under(passes: Passes, new_rules: Callable[[], Rewriter], check: Callable[..., None]) -> Tensor:
+    gradients = []
+    for rows, _ in passes.blocks():
+        inputs = passes.inputs[None, rows].detach().requires_grad_()
+        with new_rules() as rules:
+            scores = passes.scores(inputs, rows)
+        check(rules, scores)
+        gradients.append(passes.backward(scores, [inputs])[0][0])
+    return torch.cat(gradients)
+
+
+def _positive_gradient(passes: Passes, name: str, times_slope: bool) -> Tensor:
+    def check(rules: PositiveGradients, scores: Tensor) -> None:
+        others = ", ".join(found for found in rules.without_rule(scores) if "MaxPool" not in found)
+        if not rules.rectifiers:
+            raise NotApplicableError(
+                f"It finds no ReLU or like activation (TorchScript hides them), and has no rule for: "
+                f'{others or "anything else"}. It would give the plain gradient; use "saliency" for that.'
+            )
+        if others:
+            passes.messages.inform(f"{name} has no rule for {others}: these pass their plain gradient back.")
+
+    return _gradient_under(passes, lambda: PositiveGradients(times_slope), check)

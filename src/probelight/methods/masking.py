@@ -1,0 +1,170 @@
+"""Methods that replace groups of the input by a baseline and watch the score. They need no gradient."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from probelight.engine.attribution import Attribution
+from probelight.engine.coalitions import design
+from probelight.engine.groups import Groups, groups_of, masked_scores, require_few
+from probelight.engine.passes import Passes
+from probelight.engine.plan import Needs, Survey
+from probelight.engine.randomness import private_generator
+from probelight.engine.sampling import gap
+from probelight.messages import ArgumentError, require_count, unknown
+from probelight.methods.paths import BaselineMethod
+
+MOST_PASSES = 2**20  # for one sample
+MOST_DESIGN = 2**25  # passes x groups
+PATCHES = 49
+
+
+class MaskingMethod(BaselineMethod):
+    """`groups` is "auto" (patches, tokens or columns), "superpixels", or integer ids that broadcast to one sample.
+
+    The default baseline is the mean of the background in a callback, and zeros in `explain`. Each further baseline
+    costs the passes again.
+    """
+
+    extra: ClassVar[str | None] = None  # the Attribution field that takes `estimate`'s second result
+
+    def __init__(
+        self, groups: Tensor | str = "auto", baselines: Tensor | None = None, *, name: str | None = None
+    ) -> None:
+        super().__init__(baselines, name=name)
+        if isinstance(groups, str) and groups not in ("auto", "superpixels"):
+            raise unknown("`groups`", groups, ("auto", "superpixels"))
+        if not isinstance(groups, str):
+            if not isinstance(groups, Tensor) or groups.is_floating_point() or not groups.numel():
+                raise ArgumentError('`groups` must be "auto", "superpixels" or a tensor of integer ids.')
+            require_few(len(groups.unique()))
+        self.groups = groups
+        self.patches = PATCHES
+
+    @property
+    def uses_background(self) -> bool:
+        return self.baselines is None
+
+    def needs(self, survey: Survey) -> Needs:
+        return Needs()
+
+    def attribute(self, passes: Passes, needs: Needs) -> Attribution:
+        baselines = passes.baselines(self.baselines, real=True)
+        baselines = baselines.mean(0, keepdim=True) if self.baselines is None else baselines
+        values, extras = [], []
+        for row, sample in enumerate(passes.inputs):
+            groups = groups_of(passes, row, self.groups, self.patches)
+            kept = self.masks(passes, groups)
+            own, extra = self.estimate(passes, kept, masked_scores(passes, row, groups, kept, baselines))
+            values.append(groups.spread(own, sample))
+            extras.append(extra)
+        return passes.signed(torch.stack(values), **({self.extra: torch.stack(extras)} if self.extra else {}))
+
+    def masks(self, passes: Passes, groups: Groups) -> Tensor:
+        """`(masks, groups)`, True where a group is kept."""
+        raise NotImplementedError
+
+    def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """A value for each group, and one figure about them."""
+        raise NotImplementedError
+
+
+class Occlusion(MaskingMethod):
+    """The fall in the score when one group alone is replaced (Zeiler and Fergus, arXiv 1311.2901)."""
+
+    default_name = "occlusion"
+
+    def masks(self, passes: Passes, groups: Groups) -> Tensor:
+        return torch.arange(-1, groups.count)[:, None] != torch.arange(groups.count)
+
+    def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        return scores[0] - scores[1:], scores[0]
+
+
+class SampledMasks(MaskingMethod):
+    """`samples` is the number of masks for each sample: by default 512, or 8 for each group if that is more."""
+
+    def __init__(
+        self,
+        samples: int | None = None,
+        groups: Tensor | str = "auto",
+        baselines: Tensor | None = None,
+        *,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(groups, baselines, name=name)
+        self.samples = None if samples is None else require_count("samples", samples, least=2)
+        if samples is not None:
+            self.patches = max(min(PATCHES, samples // 4), 2)
+        if isinstance(groups, Tensor):
+            self.budget(len(groups.unique()))
+
+    def budget(self, groups: int) -> int:
+        budget = self.wanted(groups)
+        if budget > MOST_PASSES or budget * groups > MOST_DESIGN:
+            most = min(MOST_PASSES, MOST_DESIGN // groups)
+            raise ArgumentError(
+                f"For {groups:,} groups the limit is {most:,} passes a sample. Lower `samples=` or merge `groups=`."
+            )
+        return budget
+
+    def wanted(self, groups: int) -> int:
+        return self.samples or max(512, min(8 * groups, MOST_DESIGN // max(groups, 1)))
+
+    def require_enough(self, passes: Passes, groups: int, least: int) -> None:
+        if self.budget(groups) < least:
+            passes.messages.warn(
+                f"{self.name} has {self.budget(groups)} masks for {groups} groups, too few to tell them apart. "
+                f"Pass `samples=` of at least {least}, or coarser `groups=`.",
+                topic=f"{self.name} budget",
+            )
+
+
+class KernelSHAP(SampledMasks):
+    """Shapley values of the groups (Lundberg and Lee, arXiv 1705.07874). They sum exactly to the change in the score,
+    and are exact when `samples` covers all 2^groups coalitions."""
+
+    default_name = "kernel_shap"
+    extra = "completeness_error"
+
+    def wanted(self, groups: int) -> int:
+        return min(super().wanted(groups), 2**groups)
+
+    def masks(self, passes: Passes, groups: Groups) -> Tensor:
+        self.require_enough(passes, groups.count, 2 * (groups.count - 1))
+        return design(groups.count, self.budget(groups.count), passes.seed).coalitions
+
+    def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        values = design(kept.shape[1], self.budget(kept.shape[1]), passes.seed).shapley_values(scores)
+        return values, gap(values[None], scores[1:2] - scores[:1])[0]
+
+
+class LIME(SampledMasks):
+    """The coefficients of a linear proxy, fitted near the sample (Ribeiro et al., arXiv 1602.04938).
+
+    Each group is kept with probability one half. A mask's weight falls with its cosine distance from the full one.
+    """
+
+    default_name = "lime"
+    extra = "r_squared"
+    KERNEL_WIDTH = 0.25
+
+    def masks(self, passes: Passes, groups: Groups) -> Tensor:
+        self.require_enough(passes, groups.count, groups.count + 2)
+        kept = torch.rand(self.budget(groups.count), groups.count, generator=private_generator(passes.seed)) < 0.5
+        kept[0] = True
+        return kept
+
+    def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        masks, observed = kept.double(), scores.cpu().double()
+        distance = 1 - masks.mean(1).sqrt()
+        weights = torch.exp(-((distance / self.KERNEL_WIDTH) ** 2) / 2)
+        weights /= weights.sum()
+        masks, observed = (
+            (masks - weights @ masks) * weights.sqrt()[:, None],
+            (observed - weights @ observed) * weights.sqrt(),
+        )
+        coefficients = torch.linalg.pinv(masks.T @ masks, hermitian=True) @ (masks.T @ observed)
+        unexplained = (observed - masks @ coefficients).square().sum() / observed.square().sum()
+        return coefficients.to(scores), (1 - unexplained).to(scores)
