@@ -1,18 +1,16 @@
 """Runs methods over a batch: `explain` for users, and the `Explainer` that the callback shares with it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from probelight.engine import trees
 from probelight.engine.attribution import Attribution
-from probelight.engine.batch import Batch
-from probelight.engine.call import Call, Forward, takes_keywords
+from probelight.engine.call import Call, Forward, call_for
 from probelight.engine.chunks import Chunker
 from probelight.engine.inputs import ImageList
 from probelight.engine.isolation import device_of, isolated
@@ -22,9 +20,10 @@ from probelight.engine.passes import Passes, completed
 from probelight.engine.plan import Needs, Plan, Survey
 from probelight.engine.rows import padded_cat
 from probelight.engine.tasks import Outcome
-from probelight.messages import ArgumentError, Messages, NotApplicableError
+from probelight.messages import Messages, NotApplicableError
 from probelight.methods.base import Method
 from probelight.methods.registry import MethodSpec, build_methods
+from probelight.metrics.on_model import ModelStatistic
 
 # Given a method's name, a context that may swallow that method's failure.
 Guard = Callable[[str], AbstractContextManager[Any]]
@@ -61,6 +60,7 @@ class Explainer:
     methods: dict[Method, Needs]
     seed: int
     messages: Messages
+    statistics: Sequence[ModelStatistic] = ()
 
     @classmethod
     def prepare(
@@ -124,6 +124,11 @@ class Explainer:
                 except NotApplicableError as error:
                     raise NotApplicableError(f"{method.name} cannot explain this model. {error}") from None
                 attributions[method.name] = completed(found, passes)
+            for statistic in self.statistics if method.name in attributions else ():
+                with guard(f"{statistic.name} of {method.name}"):
+                    found = attributions[method.name]
+                    measured = chunker.attempt(partial(statistic.measure, found, passes, method, needs))
+                    attributions[method.name] = replace(found, measures=found.measures | measured)
         given = call.arguments.fields[self.plan.feed.path]
         return Explanation(attributions, outcome, given if isinstance(given, Tensor) else passes.inputs)
 
@@ -162,18 +167,6 @@ def explain(
     options = Options(target, input=input, output=output, task=task, kind=kind, chunk_size=chunk_size, seed=seed)
     built = build_methods(methods)
     with isolated(model, seed):
-        call = _call_for(model, inputs, forward)
+        call = call_for(model, inputs, forward)
         explainer = Explainer.prepare(call, built, options, _messages, optional=methods is None)
         return explainer.run(call, range(call.size), None, Chunker(chunk_size)).attributions
-
-
-def _call_for(model: nn.Module, inputs: Any, forward: Forward | None) -> Call:
-    device = device_of(model) if any(True for _ in model.parameters()) else None
-    batch = Batch.of(trees.map_tensors(inputs, lambda tensor: tensor.detach().to(device, copy=True)))
-    if batch.size == 0:
-        raise ArgumentError("`inputs` is empty. Pass at least one sample.")
-    if forward is not None:
-        return Call.through(model, forward, batch)
-    if isinstance(inputs, Mapping) and takes_keywords(model, inputs):
-        return Call.direct(model, model, (), batch.tree, batch)
-    return Call.direct(model, model, batch.tree if isinstance(inputs, tuple) else (batch.tree,), {}, batch)

@@ -34,11 +34,19 @@ def values_of(model, method, inputs=IMAGES, **options):
 
 def test_deeplift_and_deep_shap_match_captum():
     model, baselines = separate_relus(), torch.randn(4, 3, 10, 12).double()
-    model[2], model[4] = nn.MaxPool2d(2), nn.Tanh()  # where windows overlap, Captum's values do not sum up
-    expected = captum.attr.DeepLift(model).attribute(IMAGES, baselines[:1], 1).detach()  # zeros would tie in the pool
+    model[2], model[4] = nn.AvgPool2d(2), nn.Tanh()  # through this max pool, Captum's values do not sum up
+    expected = captum.attr.DeepLift(model).attribute(IMAGES, baselines[:1], 1).detach()
     assert_close(values_of(model, DeepLIFT(baselines[:1])), expected)
     expected = captum.attr.DeepLiftShap(model).attribute(IMAGES, baselines, 1).detach()
     assert_close(values_of(model, DeepSHAP(baselines), chunk_size=7), expected)
+
+
+def test_a_maximum_credits_the_winner_that_explains_its_change():
+    model, baseline = nn.Sequential(nn.MaxPool1d(3), nn.Flatten()), torch.tensor([[[2.0, 0, 1]]])
+    values = explain(model, torch.tensor([[[0.0, 5, 1]], [[0, 1.5, 1]]]), DeepLIFT(baseline), kind="signal")[
+        "deeplift"
+    ].values
+    assert values.tolist() == [[[0, 3, 0]], [[-0.5, 0, 0]]]
 
 
 @settings(max_examples=150)

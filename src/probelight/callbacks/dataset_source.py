@@ -15,6 +15,7 @@ from probelight.engine.scratch import scratch_state
 from probelight.messages import ArgumentError, ProbelightError
 
 DECODED_PER_SAMPLE = 3  # candidates that are decoded to learn their classes, where the data set does not list them
+MOST_DECODED = 192  # a larger sample is spread well enough by its places alone
 LISTED_CANDIDATES = 200_000
 
 
@@ -28,12 +29,15 @@ class DatasetSource:
         self._background: list[int] = []
         self._kept: Samples | None = None
 
-    def read(self, loader: Any) -> Samples:
+    def read(self, loader: Any, turn: int) -> Samples:
         if not is_indexable(loader):
             assert self.request.probe.batch is not None
             return Samples(self.request.probe.batch, self.request.probe.size, None)
+        if self.request.fresh:
+            self._choose(loader, self.request.seed + turn)
+            return self._read(loader)
         if self._chosen_for != (loader, len(loader.dataset)):
-            self._choose(loader)
+            self._choose(loader, self.request.seed)
             self._chosen_for = (loader, len(loader.dataset))
         samples, kept = self._read(loader), self._kept
         comparable = kept is not None and kept.index == samples.index and kept.batch.can_join(samples.batch)
@@ -49,8 +53,8 @@ class DatasetSource:
         background = self._load(loader, self._background) if self._background else None
         return Samples(given.join(background) if background and given.can_join(background) else given, given.size, None)
 
-    def _choose(self, loader: Any) -> None:
-        probe, seed = self.request.probe, self.request.seed
+    def _choose(self, loader: Any, seed: int) -> None:
+        probe = self.request.probe
         with borrowed_randomness(seed, torch.device("cpu")), scratch_state([loader.batch_sampler], seed):
             covered = covered_indices(loader)
         if not covered and probe.batch is None:
@@ -59,20 +63,21 @@ class DatasetSource:
             )
         size = 0 if probe.is_explicit else probe.size
         self._probe = [] if probe.indices is None else _checked(probe.indices, covered, len(loader.dataset))
-        ranked = [pair for pair in self._ranked(loader, covered, size) if pair[1] not in self._probe]
+        ranked = [pair for pair in self._ranked(loader, covered, size, seed) if pair[1] not in self._probe]
         self._probe += [index for _, index in sorted(ranked[:size])]
         self._background = [index for _, index in ranked[size : size + self.request.background]]
 
-    def _ranked(self, loader: Any, covered: Sequence[int], size: int) -> list[tuple[Any, int]]:
+    def _ranked(self, loader: Any, covered: Sequence[int], size: int, seed: int) -> list[tuple[Any, int]]:
         """(class, index) of enough candidates, the best first."""
         needed = size + len(self._probe) + self.request.background
         stored = stored_classes(loader.dataset) if covered else None
         if stored is not None:
-            candidates = scattered(covered, LISTED_CANDIDATES, self.request.seed)
+            candidates = scattered(covered, LISTED_CANDIDATES, seed)
             classes = stored[candidates].tolist()
         else:
-            candidates = scattered(covered, max(needed, DECODED_PER_SAMPLE * size), self.request.seed)
-            found = classes_in(self._load(loader, candidates), self.request.label) if size and candidates else None
+            candidates = scattered(covered, max(needed, min(DECODED_PER_SAMPLE * size, MOST_DECODED)), seed)
+            worth_decoding = 0 < size < MOST_DECODED and len(covered) > 0
+            found = classes_in(self._load(loader, candidates), self.request.label) if worth_decoding else None
             classes = found or [0] * len(candidates)
         return [(classes[place], candidates[place]) for place in classes_in_turn(classes)[:needed]]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from probelight.callbacks.journal import Journal
 from probelight.callbacks.naming import ClassNames, completed_naming, given_naming
@@ -16,6 +17,7 @@ from probelight.engine.call import Call, Forward
 from probelight.engine.chunks import Chunker
 from probelight.engine.layout import Kind
 from probelight.engine.options import Options, Target
+from probelight.engine.regions import RegionSpec, regions_in
 from probelight.explaining import Explainer, Explanation
 from probelight.messages import ArgumentError, require_count
 from probelight.methods.registry import MethodSpec, build_methods
@@ -28,6 +30,7 @@ from probelight.writers.record import Record
 @dataclass(frozen=True)
 class Share:
     explanation: Explanation | None  # None on a rank that has no sample to explain
+    objects: Tensor | None = None  # masks for the whole probe, from rank zero
 
 
 class ExplanationMonitor(ProbingCallback[Share]):
@@ -50,6 +53,8 @@ class ExplanationMonitor(ProbingCallback[Share]):
         mean: with `std`, the normalisation to undo in pictures. By default that of a `Normalize` in the data set.
         std: see `mean`.
         metrics: statistics on top of the free ones.
+        masks: where the objects are, for statistics of localisation: a field of the batch that holds masks or boxes, or
+            a function of the batch. By default a field with such a name.
         background: how many validation samples outside the probe SHAP compares with.
         every_n_validations: the first always runs.
         chunk_size: samples in one pass. By default as many as fit the memory.
@@ -80,6 +85,7 @@ class ExplanationMonitor(ProbingCallback[Share]):
         mean: Sequence[float] | float | None = None,
         std: Sequence[float] | float | None = None,
         metrics: MetricSpec | Sequence[MetricSpec] | None = None,
+        masks: RegionSpec | None = None,
         background: int = 8,
         every_n_validations: int = 1,
         chunk_size: int | None = None,
@@ -110,6 +116,7 @@ class ExplanationMonitor(ProbingCallback[Share]):
         self._methods_are_default = methods is None
         self._naming = given_naming(class_names, feature_names, tokenizer, mean, std)
         self._summary = Summary(metrics)
+        self._masks = masks
         self._chunker = Chunker(chunk_size, lockstep=sharded)
         self._journals: dict[str, Journal] = {}
 
@@ -127,9 +134,10 @@ class ExplanationMonitor(ProbingCallback[Share]):
         probe = call.take(range(size))
         if track.plan is None:
             with run.ranks.alone():
-                track.plan = Explainer.prepare(
+                explainer = Explainer.prepare(
                     probe, self.methods, self.options, self.messages, self._methods_are_default, self.faults.guard
                 )
+            track.plan = replace(explainer, statistics=self._summary.on_model)
         rows = run.ranks.share(size)
         if not rows:
             return Share(None)
@@ -140,7 +148,12 @@ class ExplanationMonitor(ProbingCallback[Share]):
                 f"memory ran out, so passes now take {self._chunker.size} samples at a time. The maps are the same. "
                 "Pass `chunk_size=` to start from there.",
             )
-        return Share(explanation.cpu())
+        objects = None
+        if run.ranks.rank == 0 and (self._summary.wants("masks") or self._masks is not None):
+            with self.faults.guard("Reading the masks"):
+                grid = tuple(next(iter(explanation.attributions.values())).heatmap.shape[1:])
+                objects = regions_in(probe.batch, self._masks, grid, "masks")
+        return Share(explanation.cpu(), objects)
 
     def report(self, run: Run, parts: list[Share], record: Record) -> None:
         track = run.track
@@ -153,7 +166,9 @@ class ExplanationMonitor(ProbingCallback[Share]):
         naming = completed_naming(self._naming, run.loader, run.trainer.lightning_module, run.trainer.datamodule)
         mask = next(iter(maps.values())).mask
         scene = Scene(explanation.inputs, mask, track.plan.plan.layout, explanation.outcome, run.samples.index, naming)
-        self._journals.setdefault(track.prefix, Journal(track.prefix, self._summary)).add(scene, maps, record)
+        self._journals.setdefault(track.prefix, Journal(track.prefix, self._summary)).add(
+            scene, maps, parts[0].objects, record
+        )
         if any(is_nonfinite(found.heatmap).any() for found in maps.values()):
             self.faults.note(
                 "not finite",

@@ -1,6 +1,6 @@
 """Serving the callbacks and schedulers that monitor our keys."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,20 +24,22 @@ class Watcher:
         return -largest if getattr(self.owner, "mode", "min") == "max" else largest
 
 
-def watchers_of(trainer: Any, prefix: str) -> list[Watcher]:
+def watchers_of(trainer: Any, owns: Callable[[str], bool]) -> list[Watcher]:
     pairs = [(callback, getattr(callback, "monitor", None)) for callback in trainer.callbacks]
     pairs += [(config.scheduler, config.monitor) for config in trainer.lr_scheduler_configs]
-    return [Watcher(owner, key) for owner, key in pairs if isinstance(key, str) and key.startswith(f"{prefix}/")]
+    return [Watcher(owner, key) for owner, key in pairs if isinstance(key, str) and owns(key)]
 
 
-def publish(trainer: Any, prefix: str, scalars: Mapping[str, float], messages: Messages) -> None:
+def publish(
+    trainer: Any, owns: Callable[[str], bool], published: set[str], scalars: Mapping[str, float], messages: Messages
+) -> None:
     """Puts the scalars where monitors look. The loggers get them from our writers, whose failures are contained."""
     metrics = trainer.callback_metrics
-    watchers = watchers_of(trainer, prefix) if trainer.state.fn == "fit" else []
+    watchers = watchers_of(trainer, owns) if trainer.state.fn == "fit" else []
     kept = {watcher.key for watcher in watchers}
-    stage_keys = [key for key in metrics if key.startswith(f"{prefix}/")]
-    for key in set(stage_keys) - kept - set(scalars):
-        del metrics[key]  # an old value must not pass for a new one
+    for key in published - kept - set(scalars):
+        metrics.pop(key, None)  # an old value must not pass for a new one
+    published.update(scalars)
     metrics.update({key: torch.tensor(value) for key, value in scalars.items()})
     for watcher in watchers:
         if watcher.key not in scalars:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import torch
 
@@ -26,6 +26,7 @@ from probelight.writers.routing import writers_for
 Part = TypeVar("Part")
 
 STATE_VERSION = 1
+SECTIONS = ("shortcut", "representation")
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,13 @@ class Run:
     track: Track
     loader: Any
     samples: Samples
+    before_training: bool
 
 
 class ProbingCallback(ScheduledCallback, Generic[Part]):
     """A subclass measures its rank's share of a probe, and reports on the shares of all ranks."""
+
+    section: ClassVar[str] = ""  # of the logged keys, after the prefix
 
     def __init__(
         self,
@@ -54,6 +58,7 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
         on_error: Literal["warn", "raise"],
         name: str,
         seed: int,
+        fresh: bool = False,
     ) -> None:
         for part in name.split("/") if isinstance(name, str) else [name]:
             checked_name("`name`", part)
@@ -62,10 +67,11 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
             raise unknown("`on_error`", str(on_error), ("warn", "raise"))
         if forward is not None and not callable(forward):
             raise ArgumentError(f"`forward` must be a function (module, batch) -> output, not {forward!r}.")
-        self.requests = {key: Request(probe, background, label, seed) for key, probe in probes.items()}
+        self.requests = {key: Request(probe, background, label, seed, fresh) for key, probe in probes.items()}
         self.forward, self.sharded, self.seed = forward, sharded, seed
         self.faults = Faults(self.messages, raise_all=on_error == "raise")
         self._tracks: list[Track] = []
+        self._published: set[str] = set()
         self._fingerprints: dict[str, str] = {}
 
     def measure(self, run: Run, call: Call) -> Part:
@@ -75,6 +81,11 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
     def report(self, run: Run, parts: list[Part], record: Record) -> None:
         """Runs on every rank. Rank zero's record is written."""
         raise NotImplementedError
+
+    def owns(self, key: str) -> bool:
+        rest = key.removeprefix(f"{self.name}/")
+        section = rest.removeprefix("test/").partition("/")[0]
+        return rest != key and (section if section in SECTIONS else "") == self.section
 
     def forget(self, track: Track) -> None:
         """The probe has changed, so earlier runs cannot be compared with later ones."""
@@ -86,7 +97,7 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
         self.enabled = reason is None
         if reason is not None and stage != "predict":
             self.messages.warn(f"switched off. {reason}")
-        self._prefix = f"{self.name}/test" if stage == "test" else self.name
+        self._prefix = "/".join(filter(None, [self.name, "test" if stage == "test" else "", self.section]))
         self._tracks = [Track(self._prefix, key, request) for key, request in self.requests.items()]
         if stage == "fit":  # a checkpoint's state is loaded after this
             self.validations, self._fingerprints = 0, {}
@@ -123,7 +134,7 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
             with self.faults.guard("Taking the probe"):
                 loaders = loaders_of(trainer, module, self.seed)
             for track in self._tracks:
-                self._run_track(trainer, module, ranks, track, loaders, record)
+                self._run_track(trainer, module, ranks, track, loaders, record, before_training)
             if ranks.rank == 0 and record.scalars:
                 record.scalars[f"{self._prefix}/seconds"] = time.perf_counter() - started
                 for destination, write in writers_for(trainer.loggers, trainer.default_root_dir):
@@ -132,19 +143,26 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
             results = [result for result in ranks.gather((record.scalars, self.faults.found)) if result]
             self.faults.settle([fault for _, faults in results for fault in faults])
             if not before_training:
-                publish(trainer, self._prefix, results[0][0], self.messages)
+                publish(trainer, self.owns, self._published, results[0][0], self.messages)
 
     def _run_track(
-        self, trainer: Any, module: Any, ranks: Ranks, track: Track, loaders: list[Any], record: Record
+        self,
+        trainer: Any,
+        module: Any,
+        ranks: Ranks,
+        track: Track,
+        loaders: list[Any],
+        record: Record,
+        before_training: bool,
     ) -> None:
         samples = None
         if ranks.rank == 0:
             with self.faults.guard("Taking the probe"):
-                samples = track.read(loaders)
+                samples = track.read(loaders, self.validations)
         samples = ranks.from_first(samples, self.faults)
         if samples is None:
             return
-        run = Run(trainer, ranks, track, track.loader_among(loaders), samples)
+        run = Run(trainer, ranks, track, track.loader_among(loaders), samples, before_training)
         part = None
         with self.faults.guard(f"The run{track.label}"), sandbox(trainer, module, self.seed):
             batch = as_step_gets_it(trainer, module, samples, track.probe.loader)
@@ -170,13 +188,14 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
             )
             call = track.route(module, batch)
         shapes = [tensor.shape[1:] for tensor in call.arguments.tensors.values()]
-        fingerprint = f"{run.samples.fingerprint}-{sum(shape.numel() for shape in shapes)}"
+        fingerprint = f"{'' if track.fresh else run.samples.fingerprint}-{sum(shape.numel() for shape in shapes)}"
         if self._fingerprints.setdefault(track.prefix, fingerprint) != fingerprint:
             self._fingerprints[track.prefix] = fingerprint
-            self.messages.announce(
-                f"the data or the input size has changed, so the probe{track.label} was taken again at epoch "
-                f"{run.trainer.current_epoch}. Maps from before are not compared with later ones."
-            )
+            if not track.fresh:
+                self.messages.announce(
+                    f"the data or the input size has changed, so the probe{track.label} was taken again at epoch "
+                    f"{run.trainer.current_epoch}. Maps from before are not compared with later ones."
+                )
             track.plan = None
             self.forget(track)
         return call
@@ -197,6 +216,10 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
             )
             return
         self.validations, self._fingerprints = state_dict["validations"], dict(state_dict["fingerprints"])
+        self.restore(state_dict)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Takes back what a subclass added to `state_dict`."""
 
 
 def _new_record(trainer: Any, before_training: bool) -> Record:

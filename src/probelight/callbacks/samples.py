@@ -39,3 +39,4 @@ class Request:
     background: int
     label: str | int | None
     seed: int
+    fresh: bool = False  # other samples at every run

@@ -28,6 +28,10 @@ class ScheduledCallback(Callback):
     def run(self, trainer: Any, module: Any, before_training: bool = False) -> None:
         raise NotImplementedError
 
+    def owns(self, key: str) -> bool:
+        """Whether this callback is the one that logs the key."""
+        raise NotImplementedError
+
     def offer(self, trainer: Any, batch: Any, first: bool, loader: int) -> None:
         """Sees each batch of a validation or test before the step can edit it."""
 
@@ -76,7 +80,7 @@ class ScheduledCallback(Callback):
         self.validations += 1
         if (self.validations - 1) % self.every_n_validations == 0:
             return True
-        watchers = watchers_of(trainer, self.name)
+        watchers = watchers_of(trainer, self.owns)
         if watchers:
             self.messages.inform(f"running at every validation, because {watchers[0].key} is monitored.")
         return bool(watchers)

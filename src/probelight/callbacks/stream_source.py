@@ -34,7 +34,7 @@ class StreamSource:
         batch = Batch.of(tree)
         if first:
             shapes = [x.shape[1:] for x in batch.tensors.values() if x.is_floating_point() or x.ndim > 2]
-            if shapes != self._shapes:
+            if shapes != self._shapes or self.request.fresh:
                 self._kept, self._variety, self._settled, self._shapes = None, (0, 0), False, shapes
             self._start_over()
             self._whole = whole_validation

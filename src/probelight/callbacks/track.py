@@ -17,7 +17,7 @@ class Track:
         self.name = name
         self.prefix = f"{prefix}/{name}" if name else prefix
         self.label = f" for {name!r}" if name else ""
-        self.probe = request.probe
+        self.probe, self.fresh = request.probe, request.fresh
         # What was worked out about the model, kept for as long as it holds.
         self.route: Route | None = None
         self.plan: Any = None
@@ -32,13 +32,13 @@ class Track:
         if self._is_streamed(self.loader_among(loaders)):
             self._stream.offer(batch, first, whole_validation)
 
-    def read(self, loaders: list[Any]) -> Samples | None:
+    def read(self, loaders: list[Any], turn: int) -> Samples | None:
         if loaders and self.probe.loader >= len(loaders):
             raise ArgumentError(
                 f"`loader={self.probe.loader}` is out of range: there are {len(loaders)}, counted from 0."
             )
         loader = self.loader_among(loaders)
-        return self._stream.read() if self._is_streamed(loader) else self._dataset.read(loader)
+        return self._stream.read() if self._is_streamed(loader) else self._dataset.read(loader, turn)
 
     def follow_model(self, module: nn.Module) -> None:
         """Quantisation and growing models swap their layers in mid-run."""

@@ -1,6 +1,6 @@
 """The result of one method on one batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -34,3 +34,5 @@ class Attribution(Rows):
     """The estimated distance of `values` from those of an unlimited budget, relative to their length."""
     r_squared: Tensor | None = None
     """The share of the score's variance that LIME's linear proxy explains."""
+    measures: dict[str, Tensor] = field(default_factory=dict)
+    """What the statistics of a callback's `metrics=` measured on the model, such as "deletion" and its curve."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from probelight.engine import trees
 from probelight.engine.batch import Batch
 from probelight.engine.trees import Path
+from probelight.messages import ArgumentError
 
 Forward = Callable[[Any, Any], Any]
 
@@ -81,3 +82,16 @@ def _same(tensor: Tensor, other: Any) -> bool:
     if not isinstance(other, Tensor) or (tensor.dtype, tensor.device) != (other.dtype, other.device):
         return False
     return torch.equal(tensor, other)
+
+
+def call_for(model: nn.Module, inputs: Any, forward: Forward | None) -> Call:
+    """The call for `inputs` as `explain` takes them."""
+    device = next((weight.device for weight in model.parameters()), None)
+    batch = Batch.of(trees.map_tensors(inputs, lambda tensor: tensor.detach().to(device, copy=True)))
+    if batch.size == 0:
+        raise ArgumentError("`inputs` is empty. Pass at least one sample.")
+    if forward is not None:
+        return Call.through(model, forward, batch)
+    if isinstance(inputs, Mapping) and takes_keywords(model, inputs):
+        return Call.direct(model, model, (), batch.tree, batch)
+    return Call.direct(model, model, batch.tree if isinstance(inputs, tuple) else (batch.tree,), {}, batch)

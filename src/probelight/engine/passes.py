@@ -1,5 +1,6 @@
 """The passes that methods are made of, on some samples of the probe."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from probelight.engine.chunks import Chunker
 from probelight.engine.layers import Layer
 from probelight.engine.plan import Needs, Plan
 from probelight.engine.rows import Rows
-from probelight.engine.tasks import Outcome
+from probelight.engine.tasks import Multiclass, Outcome
 from probelight.engine.trace import first_activation
 from probelight.engine.watching import ScoreKeeper, Squash
 from probelight.messages import ArgumentError, Messages
@@ -64,6 +65,8 @@ class Passes:
         self.mask = plan.feed.mask(call)
         self._background = background
         self._needs = needs
+        self._outcome: Outcome | None = None
+        self.memo: dict[Any, Tensor] = {}  # for results that several methods' statistics share
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -105,12 +108,34 @@ class Passes:
         output, squashes = self.forward(call, inputs)
         return widened(self.plan.objective.score(output, squashes, call.batch, outcome))
 
+    def logits_of(self, inputs: Tensor, samples: list[int]) -> Tensor:
+        logits: Tensor = self.plan.objective.logits(*self.forward(self.call.take(samples), inputs))
+        return logits
+
+    def variant(self, needs: Needs, inputs: Tensor | None = None) -> "Passes":
+        """New passes for the same classes, on changed inputs or on a model that has changed since."""
+        other = copy.copy(self)
+        other._needs, other._outcome = [needs], self.shared.outcome
+        other.inputs = self.inputs if inputs is None else inputs.to(self.inputs.dtype)
+        del other.shared
+        return other
+
     @torch.no_grad()
-    def all_scores(self, draws: int, inputs: Callable[[slice, slice], Tensor]) -> Tensor:
-        """`(draws, samples)`, where `inputs(rows, draws)` makes each chunk when its turn comes."""
+    def all_scores(self, draws: int, inputs: Callable[[slice, slice], Tensor], as_probability: bool = False) -> Tensor:
+        """`(draws, samples)`, where `inputs(rows, draws)` makes each chunk when its turn comes.
+
+        `as_probability` gives the probability of the class, where there is one.
+        """
+        task, target = self.plan.objective.task, self.shared.outcome.target
         scores = self.shared.score.new_empty(draws, len(self))
         for rows, some in self.blocks(draws):
-            scores[some, rows] = self.scores(inputs(rows, some), rows)
+            chunk = inputs(rows, some)
+            if as_probability and isinstance(task, Multiclass) and target is not None:
+                samples = list(range(len(self)))[rows] * len(chunk)
+                probabilities = task.probabilities(self.logits_of(chunk.flatten(0, 1), samples))
+                scores[some, rows] = probabilities.gather(1, target[samples, None]).view(chunk.shape[:2])
+            else:
+                scores[some, rows] = self.scores(chunk, rows)
         return scores
 
     def repeated(self, rows: slice, draws: slice) -> Tensor:
@@ -204,6 +229,7 @@ class Passes:
         with torch.no_grad():
             positions = torch.tensor(self.positions[rows], device=inputs.device)
             outcome = self.plan.objective.read(output, squashes, call.batch, positions).apply(Tensor.detach)
+        outcome = outcome if self._outcome is None else self._outcome.take(rows)
         score = self.plan.objective.score(output, squashes, call.batch, outcome)
         sources = [activations[layer] for layer in layers] + [inputs] * inputs.requires_grad
         gradients = self.backward(score, sources) if sources else []

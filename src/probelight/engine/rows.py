@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from probelight.engine import trees
+
 
 @dataclass(frozen=True)
 class Rows:
-    @property
-    def _tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-
     def apply(self, function: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, **{name: function(tensor) for name, tensor in self._tensors.items()})
+        return replace(self, **trees.map_tensors(vars(self), function))
 
     def take(self, rows: Tensor | slice | list[int]) -> Self:
         return self.apply(lambda tensor: tensor[rows])
@@ -26,9 +24,13 @@ class Rows:
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
-        return replace(
-            parts[0], **{name: padded_cat([vars(part)[name] for part in parts]) for name in parts[0]._tensors}
-        )
+        each = [trees.tensors(vars(part)) for part in parts]
+        joined = {
+            path: padded_cat([tensors[path] for tensors in each])
+            for path in each[0]
+            if all(path in tensors for tensors in each)
+        }
+        return replace(parts[0], **trees.substitute(vars(parts[0]), joined))
 
 
 def padded_cat(tensors: Sequence[Tensor]) -> Tensor:

@@ -70,8 +70,14 @@ class Multiclass(Task):
         # Negative labels, such as the usual `ignore_index`, mean that there is none.
         return labels.flatten().long().clamp(min=NO_LABEL) if labels[0].numel() == 1 else labels.float().argmax(1)
 
+    def by_class(self, logits: Tensor) -> Tensor:
+        return logits
+
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.float().softmax(1)
+
+    def score(self, logits: Tensor, outcome: Outcome) -> Tensor:
+        return super().score(self.by_class(logits), outcome)
 
     def read(self, logits: Tensor, labels: Tensor | None, choose: Chooser) -> Outcome:
         confidence, prediction = self.probabilities(logits).max(1)
@@ -100,11 +106,11 @@ class Binary(Multiclass):
     def label_classes(self, labels: Tensor) -> Tensor:
         return labels.flatten().float().round().long().clamp(min=NO_LABEL)
 
-    def probabilities(self, logits: Tensor) -> Tensor:
-        return torch.cat([-logits, logits], 1).float().sigmoid()
+    def by_class(self, logits: Tensor) -> Tensor:
+        return torch.cat([-logits, logits], 1)
 
-    def score(self, logits: Tensor, outcome: Outcome) -> Tensor:
-        return super().score(torch.cat([-logits, logits], 1), outcome)
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return self.by_class(logits).float().sigmoid()
 
 
 class Multilabel(Multiclass):

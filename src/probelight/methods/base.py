@@ -11,7 +11,17 @@ from probelight.engine.plan import Needs, Survey
 from probelight.messages import ArgumentError
 
 # These stand where a method's name does in the logged keys.
-RESERVED_NAMES = {"overview", "seconds", "shortcut", "representation", "test", "about", "samples"}
+RESERVED_NAMES = {
+    "overview",
+    "seconds",
+    "shortcut",
+    "representation",
+    "test",
+    "about",
+    "samples",
+    "deletion",
+    "insertion",
+}
 
 
 class Method:

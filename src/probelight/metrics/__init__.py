@@ -1,5 +1,8 @@
 """Statistics of attribution maps: torchmetrics classes over the pure functions in `functional`."""
 
+from probelight.metrics.groups import PerClass, RightAndWrong
+from probelight.metrics.localisation import GrabCut, IoU, MassInside, PointingGame
+from probelight.metrics.on_model import AverageDrop, Deletion, Infidelity, Insertion, Randomization, Sensitivity
 from probelight.metrics.statistics import (
     Agreement,
     BorderMass,
@@ -17,15 +20,27 @@ from probelight.metrics.statistics import (
 
 __all__ = [
     "Agreement",
+    "AverageDrop",
     "BorderMass",
     "CompletenessError",
+    "Deletion",
     "Drift",
     "EmptyFraction",
     "Entropy",
     "Gini",
+    "GrabCut",
+    "Infidelity",
+    "Insertion",
+    "IoU",
     "Magnitude",
+    "MassInside",
     "NonFiniteFraction",
+    "PerClass",
+    "PointingGame",
     "RSquared",
+    "Randomization",
+    "RightAndWrong",
     "SamplingError",
+    "Sensitivity",
     "Statistic",
 ]

@@ -75,3 +75,30 @@ def _positions(heatmap: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return heatmap.new_full((len(heatmap),), math.prod(heatmap.shape[1:]))
     return mask.flatten(1).sum(1).to(heatmap)
+
+
+def where_usable(heatmap: Tensor, values: Tensor | float) -> Tensor:
+    return torch.where(is_empty(heatmap) | is_nonfinite(heatmap), torch.nan, values)
+
+
+def pointing_game(heatmap: Tensor, objects: Tensor) -> Tensor:
+    """1 where the map's highest point lies on the object. Of tied points, the share that does."""
+    flat = heatmap.flatten(1)
+    highest = flat == flat.amax(1, keepdim=True)
+    return _on_objects(heatmap, objects, (highest & objects.flatten(1)).sum(1) / highest.sum(1))
+
+
+def mass_inside(heatmap: Tensor, objects: Tensor) -> Tensor:
+    """The share of the map that lies on the object."""
+    return _on_objects(heatmap, objects, (shares(heatmap) * objects.flatten(1)).sum(1))
+
+
+def iou(heatmap: Tensor, objects: Tensor, threshold: float = 0.2) -> Tensor:
+    """Intersection over union of the object and the positions that reach `threshold` of the map's highest."""
+    flat, inside = heatmap.flatten(1), objects.flatten(1)
+    strong = flat >= threshold * flat.amax(1, keepdim=True)
+    return _on_objects(heatmap, objects, (strong & inside).sum(1) / (strong | inside).sum(1))
+
+
+def _on_objects(heatmap: Tensor, objects: Tensor, values: Tensor) -> Tensor:
+    return where_usable(heatmap, values).where(objects.flatten(1).any(1), torch.nan)

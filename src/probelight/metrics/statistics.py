@@ -15,7 +15,8 @@ Maps = Attribution | Tensor
 class Statistic(Metric):
     """The mean of `per_sample` over the samples for which it is finite, and NaN if there are none."""
 
-    name: ClassVar[str]
+    name: str
+    compares_with: ClassVar[str | None] = None  # what a callback passes after the maps: "previous", "others" or "masks"
     full_state_update = False
     total: Tensor
     count: Tensor
@@ -29,7 +30,10 @@ class Statistic(Metric):
         raise NotImplementedError
 
     def update(self, maps: Maps, *others: Any) -> None:
-        values = self.per_sample(as_attribution(maps), *others).to(self.total)
+        self.add(self.per_sample(as_attribution(maps), *others))
+
+    def add(self, values: Tensor) -> None:
+        values = values.to(self.total)
         self.total += values[values.isfinite()].sum()
         self.count += values.isfinite().sum()
 
@@ -72,7 +76,7 @@ class Magnitude(Statistic):
 class Drift(Statistic):
     """`update(maps, previous)`"""
 
-    name = "drift"
+    name, compares_with = "drift", "previous"
 
     def per_sample(self, maps: Attribution, *others: Maps) -> Tensor:
         (previous,) = others
@@ -82,7 +86,7 @@ class Drift(Statistic):
 class Agreement(Statistic):
     """`update(maps, *others)`: the mean correlation with the maps of other methods."""
 
-    name = "agreement"
+    name, compares_with = "agreement", "others"
 
     def per_sample(self, maps: Attribution, *others: Maps) -> Tensor:
         each = [functional.agreement(maps.heatmap, as_attribution(other).heatmap, maps.mask) for other in others]
@@ -94,8 +98,7 @@ class _Reported(Statistic):
 
     def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
         values: Tensor | None = getattr(maps, self.name)
-        usable = ~(functional.is_empty(maps.heatmap) | functional.is_nonfinite(maps.heatmap))
-        return torch.empty(0) if values is None else values.where(usable, torch.nan)
+        return functional.where_usable(maps.heatmap, torch.nan if values is None else values)
 
 
 class CompletenessError(_Reported):

@@ -9,50 +9,64 @@ from torch import Tensor
 
 from probelight import metrics
 from probelight.engine.attribution import Attribution
-from probelight.engine.layout import Kind
+from probelight.engine.tasks import Outcome
 from probelight.messages import ArgumentError, unknown
+from probelight.metrics.groups import Grouped, PerClass, RightAndWrong
+from probelight.metrics.on_model import Curve, ModelStatistic, measured
 from probelight.metrics.statistics import Statistic
 
-MetricSpec = str | Statistic
+MetricSpec = str | Statistic | Grouped
 
-FREE: tuple[type[Statistic], ...] = (
-    metrics.Entropy,
-    metrics.Gini,
-    metrics.BorderMass,
-    metrics.Magnitude,
-    metrics.Drift,
-    metrics.Agreement,
-    metrics.CompletenessError,
-    metrics.SamplingError,
-    metrics.RSquared,
-    metrics.EmptyFraction,
-    metrics.NonFiniteFraction,
-)
+_EXPORTED = [getattr(metrics, name) for name in metrics.__all__]
+BY_NAME: dict[str, type[Statistic]] = {kind.name: kind for kind in _EXPORTED if hasattr(kind, "name")}
+FREE = [name for name, kind in BY_NAME.items() if kind.__module__ == Statistic.__module__]
+GROUPINGS = {"per_class": PerClass, "right_and_wrong": RightAndWrong}
 
 
 class Summary:
     def __init__(self, extra: MetricSpec | Sequence[MetricSpec] | None) -> None:
-        self.statistics = {kind.name: kind() for kind in FREE}
-        for spec in [extra] if isinstance(extra, str | Statistic) else extra or []:
-            if isinstance(spec, Statistic):
-                self.statistics[spec.name] = copy.deepcopy(spec)
-            elif not isinstance(spec, str):
-                raise ArgumentError(f"`metrics` takes names and `probelight.metrics.Statistic` objects, not {spec!r}.")
-            elif spec not in self.statistics:
-                raise unknown("metric", spec, self.statistics)
-        for statistic in self.statistics.values():
-            statistic._to_sync = statistic.sync_on_compute = False  # one rank computes these, for all samples
+        self.statistics = {name: BY_NAME[name]() for name in FREE}
+        self.groupings: list[tuple[str, type[Grouped]]] = []
+        for spec in [extra] if isinstance(extra, str | Statistic | Grouped) else extra or []:
+            built = _build(spec)
+            statistic = built.statistic if isinstance(built, Grouped) else built
+            self.statistics[statistic.name] = statistic
+            if isinstance(built, Grouped):
+                self.groupings.append((statistic.name, type(built)))
 
-    def of(
-        self, maps: Attribution, kind: Kind, previous: Tensor | None, others: Sequence[Attribution]
-    ) -> dict[str, float]:
-        """The statistics that have a value for these maps."""
-        compared: Mapping[str, Sequence[Any]] = {"drift": [] if previous is None else [previous], "agreement": others}
-        values = {}
+    @property
+    def on_model(self) -> list[ModelStatistic]:
+        return [statistic for statistic in self.statistics.values() if isinstance(statistic, ModelStatistic)]
+
+    def wants(self, context: str) -> bool:
+        return any(statistic.compares_with == context for statistic in self.statistics.values())
+
+    def of(self, maps: Attribution, outcome: Outcome, context: Mapping[str, Sequence[Any]]) -> dict[str, float]:
+        """The statistics that have a value. `context` holds what each kind is compared with, where there is any."""
+        values: dict[str, Tensor] = {}
         for name, statistic in self.statistics.items():
-            if (name in compared and not compared[name]) or (name == "border_mass" and kind in ("table", "text")):
-                continue
-            statistic.reset()
-            statistic.update(maps, *compared.get(name, ()))
-            values[name] = float(statistic.compute())
-        return {name: value for name, value in values.items() if math.isfinite(value)}
+            others = context.get(statistic.compares_with, ()) if statistic.compares_with else ()
+            if others or statistic.compares_with is None:
+                values[name] = statistic.per_sample(maps, *others).float()
+            if isinstance(statistic, Curve):
+                values[f"{name}_random"] = measured(maps, f"{name}_random")
+        for name, grouping in self.groupings:
+            for group, rows in (
+                grouping.groups(outcome.label, outcome.prediction, outcome.mistaken).items() if name in values else ()
+            ):
+                values[f"{name}/{group}"] = values[name][rows]
+        means = {name: float(each[each.isfinite()].mean()) for name, each in values.items()}
+        return {name: mean for name, mean in means.items() if math.isfinite(mean)}
+
+
+def _build(spec: object) -> Statistic | Grouped:
+    if isinstance(spec, Statistic | Grouped):
+        return copy.deepcopy(spec)
+    if not isinstance(spec, str):
+        raise ArgumentError(f"`metrics` takes names and objects from `probelight.metrics`, not {spec!r}.")
+    grouping, _, name = spec.rpartition(":")
+    if name not in BY_NAME:
+        raise unknown("metric", name, BY_NAME)
+    if grouping and grouping not in GROUPINGS:
+        raise unknown("grouping", grouping, GROUPINGS)
+    return GROUPINGS[grouping](BY_NAME[name]()) if grouping else BY_NAME[name]()

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -99,3 +99,13 @@ def stretched(images: Tensor) -> Tensor:
     axes = tuple(range(1, images.ndim))
     low, high = images.amin(axes, keepdim=True), images.amax(axes, keepdim=True)
     return ((images - low) / (high - low)).nan_to_num(0.5)
+
+
+def cut_out(images: Tensor, objects: Tensor) -> list[Image.Image]:
+    """Each image, dimmed outside its object, with the object's box."""
+    inside = fitted(objects[:, None].float()) > 0.5
+    tiles = [Image.fromarray(tile) for tile in as_pixels(fitted(images) * torch.where(inside, 1, 0.25))]
+    for tile, mask in zip(tiles, inside[:, 0].numpy(), strict=True):
+        if box := Image.fromarray(mask).getbbox():
+            ImageDraw.Draw(tile).rectangle((box[0], box[1], box[2] - 1, box[3] - 1), outline=(0, 220, 120), width=2)
+    return tiles

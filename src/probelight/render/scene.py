@@ -40,7 +40,7 @@ class Scene:
     mask: Tensor | None
     layout: Layout
     outcome: Outcome
-    index: Sequence[int] | None
+    index: Sequence[int | str] | None
     naming: Naming
 
     def __len__(self) -> int:

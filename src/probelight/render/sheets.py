@@ -45,11 +45,14 @@ def tiles_for(scene: Scene, attributions: list[Attribution]) -> Tiles:
 class Sheets:
     """The pictures of one run."""
 
-    def __init__(self, scene: Scene, attributions: Mapping[str, Attribution], when: str) -> None:
+    def __init__(
+        self, scene: Scene, attributions: Mapping[str, Attribution], when: str, subtitle: str | None = None
+    ) -> None:
         self.attributions, self.when = attributions, when
         known = "sample" if scene.outcome.label is None else "label"
-        self.subtitle = f"Evidence for {scene.explained()}. Captions: {known} → prediction."
+        self.subtitle = subtitle or f"Evidence for {scene.explained()}. Captions: {known} → prediction."
         shown = [row * len(scene) // min(len(scene), MOST_SAMPLES) for row in range(min(len(scene), MOST_SAMPLES))]
+        self.shown = shown
         self.captions = [scene.caption(row) for row in shown]
         attributions = {name: attribution.take(shown) for name, attribution in attributions.items()}
         tiles = tiles_for(scene.take(shown), list(attributions.values()))
@@ -61,6 +64,14 @@ class Sheets:
         title = name if attribution.layer is None else f"{name} at {attribution.layer}"
         return self._sheet(title, [self.maps[name]], [], [is_signed(attribution)])
 
+    def comparison(self, title: str) -> Image.Image:
+        """Samples in pairs, one pair to a row."""
+        return self._sheet(title, [*filter(None, [self.inputs]), *self.maps.values()], [], [], across=2)
+
+    def of_tiles(self, title: str, tiles: list[Image.Image]) -> Image.Image:
+        """Any tiles of the samples in `shown`, with their captions."""
+        return self._sheet(title, [tiles], [], [])
+
     def overview(self) -> Image.Image:
         scales = sorted({is_signed(attribution) for attribution in self.attributions.values()})
         columns = [("input", self.inputs)] if self.inputs else []
@@ -68,16 +79,16 @@ class Sheets:
         return self._sheet("overview", list(tiles), list(headings), scales)
 
     def _sheet(
-        self, title: str, columns: list[list[Image.Image]], headings: list[str], scales: list[bool]
+        self, title: str, columns: list[list[Image.Image]], headings: list[str], scales: list[bool], across: int = 0
     ) -> Image.Image:
         """Each sample gets a card, with a tile from each of `columns`."""
         cards = [_card(tiles, caption) for *tiles, caption in zip(*columns, self.captions, strict=True)]
         width, height = cards[0].width + GAP, cards[0].height + GAP
-        across = _cards_across(len(cards), width, height)
+        across = across or _cards_across(len(cards), width, height)
         full_width = max(across * width + GAP, 560)
         size = min(max(full_width // 56, 16), 24)  # a wider sheet is shrunk more
         line = size + 6
-        top = GAP + line * (3 + bool(headings)) + 4
+        top = GAP + line * (2 + bool(scales) + bool(headings)) + 4
         sheet = Image.new("RGB", (full_width, top + math.ceil(len(cards) / across) * height), PAPER)
         lettering.write(sheet, (GAP, GAP - 4), f"{self.when}: {title}", full_width - 2 * GAP, size=size + 4)
         lettering.write(sheet, (GAP, GAP + line), self.subtitle, full_width - 2 * GAP, FAINT, size)

@@ -1,6 +1,7 @@
 """What one run logs, in a form that suits every writer."""
 
 import io
+import textwrap
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -50,4 +51,10 @@ class Record:
     moment: str  # and in short, for an axis: "start", "3"
     scalars: dict[str, float] = field(default_factory=dict)
     pictures: dict[str, Picture] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+    alerts: list[tuple[str, str]] = field(default_factory=list)  # title and text
     histograms: dict[str, Histogram] = field(default_factory=dict)
+
+
+def wrapped(text: str) -> str:
+    return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in text.splitlines())

@@ -1,6 +1,7 @@
+from textwrap import indent
 from typing import Any
 
-from probelight.writers.record import Record
+from probelight.writers.record import Record, wrapped
 
 
 def write_tensorboard(logger: Any, record: Record) -> None:
@@ -29,6 +30,9 @@ def write_tensorboard(logger: Any, record: Record) -> None:
             counts,
             record.step,
         )
+    for key, text in record.texts.items():
+        # Indented, Markdown takes it as code, and so leaves the user's words as they are.
+        writer.add_text(prefixed(logger, key), indent(wrapped(text), "    "), record.step)
     writer.flush()
 
 

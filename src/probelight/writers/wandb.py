@@ -1,8 +1,9 @@
+import html
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from probelight.writers.record import Record
+from probelight.writers.record import Record, wrapped
 
 
 def write_wandb(logger: Any, record: Record) -> None:
@@ -12,6 +13,10 @@ def write_wandb(logger: Any, record: Record) -> None:
     row: dict[str, Any] = dict(record.scalars)
     for key, histogram in record.histograms.items():
         row[key] = wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))  # type: ignore[arg-type]
+    for key, text in record.texts.items():
+        row[key] = wandb.Html(f"<pre>{html.escape(wrapped(text))}</pre>", data_is_not_path=True)
+    for title, text in record.alerts:
+        logger.experiment.alert(title=title[:63], text=text[:4000], level="WARN", wait_duration=0)
     with TemporaryDirectory() as folder:
         for number, (key, picture) in enumerate(record.pictures.items()):
             file = Path(folder, f"{number}.png")  # from a file, W&B does not encode the picture again

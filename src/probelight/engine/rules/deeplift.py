@@ -124,7 +124,7 @@ def _softmax(operation: Operation, before: Tensor) -> Tensor:
 
 
 def _extreme(operation: Operation, before: Tensor) -> Any:
-    """A maximum that rose owes that to the sample's winner, and one that fell to the baseline's. So does Captum's."""
+    """A maximum that rose owes that to the sample's winner, and one that fell to the baseline's."""
     now, before = operation.input.detach().clone().requires_grad_(), before.requires_grad_()
     results = operation.on(now), operation.on(before)
     output, output_before = (result[0] if isinstance(result, tuple) else result for result in results)

@@ -1,0 +1,252 @@
+"""The callback that warns when predictions depend on something that they should not."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from probelight.callbacks.naming import ClassNames, completed_naming, given_naming
+from probelight.callbacks.probe import Probe
+from probelight.callbacks.probing import ProbingCallback, Run
+from probelight.engine.attribution import Attribution
+from probelight.engine.call import Call, Forward
+from probelight.engine.chunks import Chunker
+from probelight.engine.inputs import ImageList
+from probelight.engine.layout import Kind
+from probelight.engine.options import Options
+from probelight.engine.passes import Passes
+from probelight.engine.plan import Plan, Survey
+from probelight.engine.regions import RegionSpec, regions_in
+from probelight.engine.tasks import Multiclass
+from probelight.messages import ArgumentError, ProbelightError, require_count, unknown
+from probelight.render.scene import Naming, Scene
+from probelight.render.sheets import Sheets
+from probelight.render.tables import feature_names
+from probelight.shortcuts.inquiry import Verdict, inquire
+from probelight.writers.record import Picture, Record
+
+FEWEST_SAMPLES = 24
+MOST_FINDINGS = 12
+
+
+@dataclass(frozen=True)
+class Finding:
+    epoch: int
+    step: int
+    region: str
+    """In words."""
+    where: dict[str, Any]
+    """`box` (start and stop on each axis), `column` and `name`, `tokens` and `ids`, or `outside`."""
+    effect: float
+    """The share of the right class's probability that the swap takes away, beyond what the controls do."""
+    uncertainty: float
+    """Half the width of the effect's 99% interval."""
+    samples: int
+    picture: Image.Image | None = field(default=None, repr=False, compare=False)
+    """The evidence. Checkpoints hold no samples, so a finding from before a resume has none."""
+
+    def __str__(self) -> str:
+        return (
+            f"Epoch {self.epoch}: predictions depend on {self.region}. Taking it from a sample of another class "
+            f"removes {self.effect:.0%} ± {self.uncertainty:.0%} of the right class's probability, beyond the controls "
+            f"({self.samples} samples, 99% interval). This shows reliance, not guilt: look at the evidence, and if the "
+            "model should use this, declare it with `expected=`."
+        )
+
+    def is_like(self, where: dict[str, Any]) -> bool:
+        if "box" in where and "box" in self.where:
+            return all(a[0] < b[1] and b[0] < a[1] for a, b in zip(where["box"], self.where["box"], strict=True))
+        return (
+            bool(set(where.get("ids", [])) & set(self.where.get("ids", [])))
+            or "outside" in where | self.where
+            or where == self.where
+        )
+
+
+@dataclass(frozen=True)
+class Share:
+    verdict: Verdict | None
+
+
+class ShortcutDetector(ProbingCallback[Share]):
+    """At each validation, tests by intervention whether predictions depend on one region, column or token.
+
+    Args:
+        expected: what the model is meant to use. For images, masks or boxes: a field of the batch by name or position,
+            a function of the batch, or one mask for all. For a table or a text, a list of columns or tokens, by name or
+            number. Reliance on these never alerts, and reliance on anything else does.
+        samples: how many fresh validation samples each run takes.
+        stop: end training at the first finding.
+        loader: which of several validation loaders the samples come from.
+
+    The other arguments are those of `ExplanationMonitor`.
+
+    Attributes:
+        findings: one for each region that has alerted.
+    """
+
+    section = "shortcut"
+
+    def __init__(
+        self,
+        expected: RegionSpec | Sequence[str | int] | None = None,
+        *,
+        samples: int = 256,
+        stop: bool = False,
+        loader: int = 0,
+        forward: Forward | None = None,
+        input: str | int | None = None,
+        output: str | int | None = None,
+        label: str | int | None = None,
+        task: str | None = None,
+        kind: Kind | None = None,
+        class_names: ClassNames | None = None,
+        feature_names: Sequence[str] | None = None,
+        tokenizer: Any = None,
+        mean: Sequence[float] | float | None = None,
+        std: Sequence[float] | float | None = None,
+        every_n_validations: int = 1,
+        chunk_size: int | None = None,
+        sharded: bool = False,
+        on_error: Literal["warn", "raise"] = "warn",
+        name: str = "xai",
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            {"": Probe(require_count("samples", samples, FEWEST_SAMPLES, 8192), loader=loader)},
+            background=0,
+            forward=forward,
+            label=label,
+            every_n_validations=every_n_validations,
+            sharded=sharded,
+            on_error=on_error,
+            name=name,
+            seed=seed,
+            fresh=True,
+        )
+        self.expected, self.stop = expected, stop
+        self.options = Options("auto", input, output, label, task, kind, chunk_size, seed)
+        self.findings: list[Finding] = []
+        self._naming = given_naming(class_names, feature_names, tokenizer, mean, std)
+        self._chunker = Chunker(chunk_size, lockstep=sharded)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit":
+            self.findings = []
+
+    def measure(self, run: Run, call: Call) -> Share:
+        track = run.track
+        if track.plan is None:
+            with run.ranks.alone():
+                track.plan = self._plan(call)
+        plan = track.plan
+        if run.ranks.rank != 0 and not run.ranks.sharded:
+            return Share(None)  # each step of an inquiry needs the whole of the one before
+        passes = Passes(
+            call, range(call.size), None, plan, [], self._chunker, self.seed + self.validations, self.messages
+        )
+        naming = self._naming_for(run)
+        columns = feature_names(naming, plan.layout.grid(passes.inputs)[0])
+        tokens = naming.tokens or (lambda ids: [str(number) for number in ids])
+        expected = self._expected(passes, columns, tokens)
+        if run.before_training:  # the arguments have been checked, and there is nothing yet to accuse
+            return Share(None)
+        self._chunker.fit(plan.bytes_per_sample, passes.inputs.device)
+        return Share(self._chunker.attempt(partial(inquire, passes, plan.objective.task, expected, columns, tokens)))
+
+    def report(self, run: Run, parts: list[Share], record: Record) -> None:
+        verdict, prefix = parts[0].verdict, run.track.prefix
+        if run.before_training:
+            return
+        record.scalars[f"{prefix}/score"] = 0.0 if verdict is None else verdict.effect
+        if verdict is None or not verdict.alerts:
+            return
+        picture = self._picture(run, verdict, record.when)
+        record.pictures[f"{prefix}/evidence"] = Picture.of(picture)
+        run.trainer.should_stop |= self.stop
+        if len(self.findings) < MOST_FINDINGS and not any(found.is_like(verdict.where) for found in self.findings):
+            finding = Finding(
+                record.epoch,
+                record.step,
+                verdict.region,
+                verdict.where,
+                verdict.effect,
+                verdict.margin,
+                verdict.samples,
+                picture,
+            )
+            self.findings.append(finding)
+            record.texts[f"{prefix}/findings"] = "\n\n".join(map(str, self.findings))
+            record.alerts.append(("probelight: a possible shortcut", str(finding)))
+            self.faults.note(str(finding), str(finding))
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"findings": [asdict(replace(found, picture=None)) for found in self.findings]}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.findings = [Finding(**found) for found in state["findings"]]
+
+    def _plan(self, call: Call) -> Plan:
+        survey = Survey(call, self.options, self.messages)
+        if not isinstance(survey.plan.objective.task, Multiclass) or isinstance(survey.plan.feed, ImageList):
+            raise ProbelightError("It tests classifiers whose inputs all have one size. Leave it out for this model.")
+        if not survey.trace.differentiable:
+            raise ProbelightError("The output has no gradient for the input. Pass a differentiable `forward=`.")
+        if call.size < FEWEST_SAMPLES:
+            raise ProbelightError(
+                f"It needs {FEWEST_SAMPLES} validation samples, and has {call.size}. Validate on more."
+            )
+        return survey.plan
+
+    def _expected(
+        self, passes: Passes, columns: Sequence[str], tokens: Callable[[list[int]], list[str]]
+    ) -> Tensor | None:
+        given, kind = self.expected, passes.layout.kind
+        if given is None:
+            return None
+        if kind not in ("table", "text") or isinstance(given, Tensor) or callable(given):
+            if isinstance(given, list | tuple | set):
+                raise ArgumentError(
+                    f"For {kind} data, `expected` takes a field with masks or boxes, a function or a tensor."
+                )
+            return regions_in(passes.call.batch, given, passes.layout.grid(passes.inputs), "expected")  # type: ignore[arg-type]
+        wanted = [given] if isinstance(given, str | int) else list(given)
+        if kind == "text":
+            ids = passes.call.arguments.fields[passes.plan.feed.path].cpu()
+            present = ids.unique().tolist()
+            if (
+                self._naming.tokens is None
+                and tokens(present) == list(map(str, present))
+                and any(isinstance(x, str) for x in wanted)
+            ):
+                raise ArgumentError(
+                    "`expected` names tokens, and no tokenizer was found. Pass `tokenizer=`, or token ids."
+                )
+            chosen = [
+                number
+                for number, word in zip(present, tokens(present), strict=True)
+                if number in wanted or word.strip() in wanted
+            ]
+            return torch.isin(ids, torch.tensor(chosen, dtype=ids.dtype))
+        for column in wanted:
+            if column not in (columns if isinstance(column, str) else range(len(columns))):
+                raise unknown("`expected` column", str(column), columns)
+        return torch.tensor([[number in wanted or name in wanted for number, name in enumerate(columns)]])
+
+    def _naming_for(self, run: Run) -> Naming:
+        return completed_naming(self._naming, run.loader, run.trainer.lightning_module, run.trainer.datamodule)
+
+    def _picture(self, run: Run, verdict: Verdict, when: str) -> Image.Image:
+        evidence, index = verdict.evidence, run.samples.index or range(run.samples.size)
+        names = [f"{index[row]}{' swapped' * (place % 2)}" for place, row in enumerate(evidence.rows)]
+        scene = Scene(
+            evidence.inputs, evidence.mask, run.track.plan.layout, evidence.outcome, names, self._naming_for(run)
+        )
+        subtitle = f"Swapping it removes {verdict.effect:.0%} ± {verdict.margin:.0%} of the right class's probability."
+        maps = {"region": Attribution(evidence.marks, evidence.marks)}
+        return Sheets(scene, maps, when, subtitle).comparison(verdict.region)

@@ -1,0 +1,76 @@
+"""Any statistic for groups of samples."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from probelight.engine import trees
+from probelight.engine.attribution import Attribution
+from probelight.engine.batch import Batch
+from probelight.engine.tasks import NO_LABEL
+from probelight.messages import ArgumentError
+from probelight.metrics.statistics import Statistic
+
+
+class Grouped(Metric):
+    """`update` takes what the statistic takes, and `compute` gives a value for each group that had samples."""
+
+    full_state_update = True
+
+    def __init__(self, statistic: Statistic) -> None:
+        super().__init__()
+        if not isinstance(statistic, Statistic):
+            raise ArgumentError(f"{type(self).__name__} takes a statistic, such as `Gini()`, not {statistic!r}.")
+        self.statistic = statistic
+        self.parts = nn.ModuleDict()
+
+    @staticmethod
+    def groups(label: Tensor | None, prediction: Tensor | None, mistaken: Tensor | None) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def update(self, maps: Attribution, *others: Any, labels: Tensor | None = None) -> None:
+        """`labels` are for maps from `explain`, which does not know them."""
+        label = maps.label if labels is None else labels
+        mistaken = None if label is None or maps.prediction is None else label != maps.prediction
+        for group, chosen in self.groups(label, maps.prediction, mistaken).items():
+            rows = chosen.nonzero()[:, 0].tolist()
+            if rows:
+                if group not in self.parts:
+                    self.parts[group] = self.statistic.clone()
+                part: Any = self.parts[group]
+                part.update(maps.take(rows), *(_take(other, rows, len(chosen)) for other in others))
+
+    def compute(self) -> dict[str, Tensor]:
+        parts: Any = self.parts
+        return {group: part.compute() for group, part in parts.items()}
+
+    def reset(self) -> None:
+        super().reset()
+        self.parts.clear()
+
+
+class PerClass(Grouped):
+    """By label, or by prediction where there are no labels."""
+
+    @staticmethod
+    def groups(label: Tensor | None, prediction: Tensor | None, mistaken: Tensor | None) -> dict[str, Tensor]:
+        classes = prediction if label is None else label
+        if classes is None or classes.is_floating_point():
+            return {}
+        return {f"class_{number}": classes == number for number in torch.unique(classes).tolist() if number != NO_LABEL}
+
+
+class RightAndWrong(Grouped):
+    @staticmethod
+    def groups(label: Tensor | None, prediction: Tensor | None, mistaken: Tensor | None) -> dict[str, Tensor]:
+        return (
+            {} if mistaken is None or label is None else {"right": ~mistaken & (label != NO_LABEL), "wrong": mistaken}
+        )
+
+
+def _take(other: Any, rows: list[int], size: int) -> Any:
+    if isinstance(other, Attribution):
+        return other.take(rows)
+    return Batch.of(other, size).take(rows).tree if trees.tensors(other) and not hasattr(other, "attribute") else other

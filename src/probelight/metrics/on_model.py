@@ -1,0 +1,216 @@
+"""Statistics that take passes over the model: is a map faithful, steady, and about the weights at all?"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from probelight.engine.attribution import Attribution
+from probelight.engine.call import Forward, call_for
+from probelight.engine.chunks import Chunker
+from probelight.engine.groups import groups_of, masked_scores
+from probelight.engine.isolation import isolated
+from probelight.engine.options import Options, Target
+from probelight.engine.passes import Passes, completed, widened
+from probelight.engine.plan import Needs, Survey
+from probelight.engine.randomness import private_generator
+from probelight.engine.scratch import is_sharded
+from probelight.messages import ArgumentError, Messages, NotApplicableError, require_count, require_size
+from probelight.methods.base import Method
+from probelight.methods.registry import MethodSpec, build_methods
+from probelight.metrics import functional
+from probelight.metrics.statistics import Maps, Statistic, as_attribution
+
+
+class ModelStatistic(Statistic):
+    """Alone: `update(maps, model, inputs)`, with the `method` that made the maps for those that run it again."""
+
+    def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
+        """Values for each sample: under `self.name`, and under other names anything that goes with them."""
+        raise NotImplementedError
+
+    def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
+        return measured(maps, self.name)
+
+    def update(  # type: ignore[override]
+        self,
+        maps: Maps,
+        model: nn.Module,
+        inputs: Any,
+        method: MethodSpec | None = None,
+        *,
+        target: Target | None = None,
+        forward: Forward | None = None,
+    ) -> None:
+        maps, messages = as_attribution(maps), Messages(silent=True)
+        options = Options(next(given for given in (target, maps.target, "auto") if given is not None))
+        (built,) = [None] if method is None else build_methods(method)
+        with isolated(model):
+            call = call_for(model, inputs, forward)
+            survey, chunker = Survey(call, options, messages), Chunker()
+            needs = Needs() if built is None else built.needs(survey)
+            passes = Passes(call, range(call.size), None, survey.plan, [], chunker, 0, messages)
+            chunker.fit(survey.plan.bytes_per_sample, passes.inputs.device)
+            chunker.attempt(lambda: passes.shared)
+            maps = maps.apply(lambda tensor: tensor.to(passes.inputs.device))
+            values = chunker.attempt(lambda: self.measure(maps, passes, built, needs))[self.name]
+        self.add(functional.where_usable(maps.heatmap, values))
+
+
+def measured(maps: Attribution, name: str) -> Tensor:
+    values = maps.measures.get(name)
+    complete = values is not None and len(values) == len(maps.heatmap)  # it may have failed on another rank
+    return functional.where_usable(maps.heatmap, values if values is not None and complete else torch.nan)
+
+
+class Curve(ModelStatistic):
+    """The area under the class's probability as positions are switched in `steps`, the most attributed first.
+
+    `baseline`, shaped like one sample, is what a deleted position becomes: by default zero.
+    """
+
+    inserts: ClassVar[bool]
+
+    def __init__(self, steps: int = 16, baseline: Tensor | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.steps, self.baseline = require_count("steps", steps, most=4096), baseline
+
+    def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
+        if self not in passes.memo:
+            passes.memo[self] = self._curve(passes, torch.zeros_like(maps.heatmap))
+        curves = {self.name: self._curve(passes, _evidence(maps)), f"{self.name}_random": passes.memo[self]}
+        areas = {name: torch.trapezoid(curve, dx=1 / self.steps) for name, curve in curves.items()}
+        return areas | {f"{name}_curve": curve for name, curve in curves.items()}
+
+    def _curve(self, passes: Passes, evidence: Tensor) -> Tensor:
+        baseline = passes.baselines(None if self.baseline is None else self.baseline[None])
+        real = torch.ones_like(evidence, dtype=torch.bool) if passes.mask is None else passes.mask
+        flat = evidence.masked_fill(~real, -torch.inf).flatten(1)
+        shuffled = torch.randperm(flat.shape[1], generator=private_generator(passes.seed)).to(flat.device)
+        order = shuffled[flat[:, shuffled].argsort(dim=1, descending=True, stable=True)]  # ties in random order
+        place = order.argsort(1) * self.steps // real.flatten(1).sum(1, keepdim=True).clamp(min=1)
+        step_of = passes.layout.like_input(place.view_as(evidence)[:, None])
+
+        def switched(rows: slice, steps: slice) -> Tensor:
+            done = torch.stack([step_of[rows] < step for step in range(steps.start, steps.stop)])
+            return torch.where((done == self.inserts) | (step_of[rows] >= self.steps), passes.inputs[rows], baseline)
+
+        return passes.all_scores(self.steps + 1, switched, as_probability=True).T
+
+
+class Deletion(Curve):
+    """Lower is more faithful (Petsiuk et al., arXiv 1806.07421)."""
+
+    name, inserts = "deletion", False
+
+
+class Insertion(Curve):
+    """Higher is more faithful (Petsiuk et al., arXiv 1806.07421)."""
+
+    name, inserts = "insertion", True
+
+
+class AverageDrop(ModelStatistic):
+    """The share of the class's probability that is lost when the input is multiplied by its map, scaled to 0..1."""
+
+    name = "average_drop"
+
+    def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
+        evidence = _evidence(maps).relu()
+        weights = evidence / evidence.amax(tuple(range(1, evidence.ndim)), keepdim=True)
+        both = torch.stack([passes.inputs, passes.inputs * passes.layout.like_input(weights.nan_to_num(0)[:, None])])
+        whole, masked = passes.all_scores(2, lambda rows, draws: both[draws, rows], as_probability=True)
+        return {self.name: (whole - masked).relu() / whole.abs()}
+
+
+class Infidelity(ModelStatistic):
+    """How badly the map, at its best scale, predicts the fall in the score when random patches, tokens or columns are
+    set to zero (Yeh et al., arXiv 1901.09392). It is relative to the mean squared fall: 0 is perfect and 1 useless."""
+
+    name = "infidelity"
+
+    def __init__(self, samples: int = 32, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.samples = require_count("samples", samples, least=2, most=4096)
+
+    def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
+        if maps.signed_heatmap is None and maps.values.shape == passes.inputs.shape != maps.heatmap.shape:
+            contributions = maps.values * passes.inputs  # a gradient
+        else:
+            contributions = passes.layout.like_input(_evidence(maps)[:, None])
+        results = []
+        for row, own in enumerate(contributions):
+            groups = groups_of(passes, row, "auto", 49)
+            removed = torch.rand(self.samples, groups.count, generator=private_generator(passes.seed)) < 0.2
+            if (self, row) not in passes.memo:
+                passes.memo[self, row] = masked_scores(passes, row, groups, ~removed, passes.baselines(None))
+            fall = passes.shared.score[row] - passes.memo[self, row]
+            ids, own = torch.broadcast_tensors(groups.ids, own)
+            predicted = (
+                removed.to(own) @ own.new_zeros(groups.count + 1).index_add_(0, ids.flatten(), own.flatten())[:-1]
+            )
+            results.append(1 - (predicted @ fall.to(own)) ** 2 / (predicted.square().sum() * fall.square().sum()))
+        return {self.name: torch.stack(results)}
+
+
+class Sensitivity(ModelStatistic):
+    """The largest relative change in the values over `samples` draws of uniform noise of at most `radius`."""
+
+    name = "sensitivity"
+
+    def __init__(self, samples: int = 8, radius: float = 0.02, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.samples, self.radius = require_count("samples", samples, most=4096), require_size("radius", radius)
+
+    def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
+        generator, changes = private_generator(passes.seed), []
+        for _ in range(self.samples):
+            noise = torch.rand(passes.inputs[:1].shape, generator=generator, dtype=torch.float32) * 2 - 1
+            noisy = widened(passes.inputs) + self.radius * noise.to(passes.inputs.device)
+            changes.append((_again(self, method, passes, needs, noisy).values - maps.values).flatten(1).norm(dim=1))
+        return {self.name: torch.stack(changes).amax(0) / maps.values.flatten(1).norm(dim=1)}
+
+
+class Randomization(ModelStatistic):
+    """The correlation with the map of the same model with random weights (Adebayo et al., arXiv 1810.03292).
+
+    Near 1, the map shows the input and not what was learned. A map that becomes empty counts as 0.
+    """
+
+    name = "randomization"
+
+    def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
+        with _random_weights(passes.call.module, passes.seed):
+            other = _again(self, method, passes, needs).heatmap
+        return {self.name: functional.agreement(maps.heatmap, other, maps.mask).where(~functional.is_empty(other), 0)}
+
+
+def _evidence(maps: Attribution) -> Tensor:
+    return maps.heatmap if maps.signed_heatmap is None else maps.signed_heatmap
+
+
+def _again(
+    statistic: Statistic, method: Method | None, passes: Passes, needs: Needs, inputs: Tensor | None = None
+) -> Attribution:
+    if method is None:
+        raise ArgumentError(f"{statistic.name} runs the method again. Pass it: `update(maps, model, inputs, method)`.")
+    variant = passes.variant(needs, inputs)
+    variant.shared  # noqa: B018  # now, while autograd is surely on
+    return completed(method.attribute(variant, needs), variant)
+
+
+@contextmanager
+def _random_weights(module: nn.Module, seed: int) -> Iterator[None]:
+    """In isolation the weights are stand-ins, and these get new storage. The user's is never written."""
+    if any(map(is_sharded, module.modules())):
+        raise NotApplicableError("randomization cannot copy a sharded model. Leave it out of `metrics`.")
+    generator = private_generator(seed)
+    with ExitStack() as undo:
+        for weight in module.parameters():
+            if weight.ndim > 1 and weight.is_floating_point():
+                undo.callback(setattr, weight, "data", weight.data)
+                noise = torch.randn(weight.shape, generator=generator, dtype=torch.float32).to(weight)
+                weight.data = noise * weight.data.square().mean().sqrt()
+        yield

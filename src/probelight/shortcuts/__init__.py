@@ -1,0 +1,1 @@
+"""Finds what predictions depend on: attributions propose a suspect, and an intervention on other samples tests it."""

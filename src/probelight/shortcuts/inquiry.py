@@ -1,0 +1,125 @@
+"""One inquiry: some samples propose a suspect, and the others test it against controls."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probelight.engine.passes import Passes
+from probelight.engine.randomness import private_generator
+from probelight.engine.tasks import NO_LABEL, Multiclass, Outcome
+from probelight.shortcuts.places import Places
+from probelight.shortcuts.swapping import Bench, Pairs, Suspect, pair_up
+from probelight.shortcuts.words import Words
+
+PROPOSING_SHARE = 1 / 3
+FEWEST_PAIRS = 8
+EXAMPLES = 4
+Z_99 = 2.576
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Samples as they are, each followed by its changed version."""
+
+    rows: list[int]
+    inputs: Tensor
+    marks: Tensor
+    mask: Tensor | None
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Verdict:
+    region: str
+    where: dict[str, Any]
+    effect: float  # the share of the right class's probability that is lost, beyond what the controls lose
+    margin: float  # half the width of its 99% interval
+    control: float
+    samples: int
+    threshold: float
+    evidence: Evidence
+
+    @property
+    def alerts(self) -> bool:
+        return self.effect - self.margin >= self.threshold
+
+
+def inquire(
+    passes: Passes,
+    task: Multiclass,
+    expected: Tensor | None,
+    columns: Sequence[str],
+    tokens: Callable[[list[int]], list[str]],
+) -> Verdict | None:
+    """None where the model gets too few samples right, or of one class only, to depend on anything."""
+    outcome = passes.shared.outcome.cpu()
+    assert outcome.prediction is not None
+    assert outcome.confidence is not None
+    # By label, a part that has nothing to do with the label has no effect, however much a young model looks at it.
+    classes = outcome.prediction if outcome.label is None else outcome.label
+    usable = (classes == outcome.prediction) & outcome.confidence.isfinite()
+    generator = private_generator(passes.seed)
+    order = torch.randperm(len(classes), generator=generator)
+    order = order[classes[order] != NO_LABEL]
+    cut = int(len(order) * PROPOSING_SHARE)
+    if cut < FEWEST_PAIRS:
+        return None
+    proposing, testing = (pair_up(half, classes, usable, generator) for half in (order[:cut], order[cut:]))
+    if len(proposing) < FEWEST_PAIRS / 2 or len(testing) < FEWEST_PAIRS:
+        return None
+    bench = Bench(passes, task, classes, outcome.confidence)
+    if passes.layout.kind == "text":
+        suspects = Words(bench, expected).suspects(proposing, tokens)
+    else:
+        suspects = Places(bench, expected).suspects(proposing, columns)
+    return _test(bench, _likeliest(bench, suspects, proposing), testing)
+
+
+def _likeliest(bench: Bench, suspects: list[Suspect], pairs: Pairs) -> Suspect:
+    """The one that is furthest past its threshold, or a smaller one that is nearly as far."""
+    if len(suspects) == 1:
+        return suspects[0]
+    losses = [bench.losses(suspect.swap, pairs.rows, pairs.other) for suspect in suspects]
+    excess = [float(lost.mean()) - one.threshold(pairs, lost) for one, lost in zip(suspects, losses, strict=True)]
+    near = max(excess) - 0.1 * max(max(excess), 0)
+    return next((suspect for suspect, own in zip(suspects, excess, strict=True) if own >= near), suspects[0])
+
+
+def _test(bench: Bench, suspect: Suspect, pairs: Pairs) -> Verdict:
+    lost = bench.losses(suspect.swap, pairs.rows, pairs.other)
+    # A donor of the same class leaves the same seams. The same donor at other places shows what any change costs.
+    controls = [bench.losses(suspect.swap, pairs.rows, pairs.same), torch.zeros_like(lost)]
+    if suspect.elsewhere is not None:
+        controls.append(bench.losses(suspect.elsewhere, pairs.rows, pairs.other))
+    control = max(controls, key=lambda losses: float(losses.mean()))
+    effects = lost - control
+    margin = Z_99 * float(effects.std()) / math.sqrt(len(effects))
+    strongest = effects.topk(min(EXAMPLES, len(effects))).indices
+    evidence = _evidence(bench, suspect, pairs.rows[strongest], pairs.other[strongest])
+    threshold = suspect.threshold(pairs, lost)
+    return Verdict(
+        suspect.region,
+        suspect.where,
+        float(effects.mean()),
+        margin,
+        float(control.mean()),
+        len(pairs),
+        threshold,
+        evidence,
+    )
+
+
+def _evidence(bench: Bench, suspect: Suspect, rows: Tensor, donors: Tensor) -> Evidence:
+    passes, twice = bench.passes, rows.repeat_interleave(2)
+    given = passes.call.arguments.fields[passes.plan.feed.path][rows]
+    inputs = torch.stack([given, suspect.swap(rows, donors).to(given.dtype)], 1).flatten(0, 1).cpu()
+    after, label = bench.probabilities(suspect.swap, rows, donors).max(1), bench.classes[twice]
+    prediction = torch.stack([bench.classes[rows], after.indices], 1).flatten()
+    confidence = torch.stack([bench.confidence[rows], after.values], 1).flatten()
+    mask = None if passes.mask is None else passes.mask[twice].cpu()
+    outcome = Outcome(label, label, prediction, confidence, label != prediction)
+    return Evidence(twice.tolist(), inputs, suspect.marks(twice).float(), mask, outcome)

@@ -1,0 +1,84 @@
+"""The intervention: a part of each sample is taken from a donor, and the probability of its class is measured."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probelight.engine.passes import Passes, widened
+from probelight.engine.tasks import Multiclass
+
+PATH_STEPS = 4
+
+# (samples, their donors) -> the changed samples, as the model's input is given
+Swap = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Samples, each with a donor of another class and one of its own, all from one half of the data."""
+
+    rows: Tensor
+    other: Tensor
+    same: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+@dataclass(frozen=True)
+class Suspect:
+    region: str  # in words
+    where: dict[str, Any]  # plain values, for a program
+    swap: Swap
+    elsewhere: Swap | None  # a control: the same kind of change, at other places
+    marks: Callable[[Tensor], Tensor]  # changed samples -> where on their grid the region is
+    threshold: Callable[[Pairs, Tensor], float]  # the effect that alerts, given what each sample lost
+
+
+def pair_up(half: Tensor, classes: Tensor, usable: Tensor, generator: torch.Generator) -> Pairs:
+    """Samples that the model gets wrong may give, but have no right prediction to lose."""
+    alike = classes[half, None] == classes[half]
+    draws = (torch.rand(alike.shape, generator=generator, dtype=torch.float32) + 1).fill_diagonal_(0)
+    other, same = (draws * ~alike).max(1), (draws * alike).max(1)
+    keep = usable[half] & (other.values > 0) & (same.values > 0)
+    return Pairs(half[keep], half[other.indices[keep]], half[same.indices[keep]])
+
+
+class Bench:
+    """Runs the model on changed samples. Row numbers live on the CPU."""
+
+    def __init__(self, passes: Passes, task: Multiclass, classes: Tensor, confidence: Tensor) -> None:
+        self.passes, self.task, self.classes, self.confidence = passes, task, classes, confidence
+
+    @torch.no_grad()
+    def probabilities(self, swap: Swap, rows: Tensor, donors: Tensor) -> Tensor:
+        results = []
+        for part, _ in self.passes.blocks(samples=len(rows)):
+            inputs = self.passes.plan.feed.convert(self.passes.call, swap(rows[part], donors[part]))
+            results.append(self.task.probabilities(self.passes.logits_of(inputs, rows[part].tolist())))
+        return torch.cat(results).cpu()
+
+    def losses(self, swap: Swap, rows: Tensor, donors: Tensor) -> Tensor:
+        """The share of its class's probability that each sample loses."""
+        after = self.probabilities(swap, rows, donors).gather(1, self.classes[rows, None])[:, 0]
+        return 1 - after / self.confidence[rows]
+
+    def attributions(self, pairs: Pairs, from_donor: bool) -> Tensor:
+        """`(pairs, *grid)`: integrated gradients of the lead over the donor's class, from the donor or from zeros."""
+        passes, results = self.passes, []
+        for part, _ in passes.blocks(samples=len(pairs)):
+            rows, donors = pairs.rows[part], pairs.other[part]
+            start = widened(passes.inputs[donors]) * from_donor
+            change, total = passes.inputs[rows] - start, torch.zeros_like(start)
+            contest = torch.stack([self.classes[rows], self.classes[donors]], 1).to(start.device)
+            for step in range(PATH_STEPS):
+                point = (start + (step + 0.5) / PATH_STEPS * change).requires_grad_()
+                own, rival = self.task.by_class(passes.logits_of(point, rows.tolist())).gather(1, contest).unbind(1)
+                total += passes.backward(own - rival, [point])[0]
+            results.append(passes.layout.channels_first(total * change).sum(1))
+        values = torch.cat(results).float().cpu().nan_to_num(0, 0, 0)
+        sizes = values.abs().sum(tuple(range(1, values.ndim)), keepdim=True)
+        return (values / sizes).nan_to_num(0)  # every sample has one vote

@@ -1,0 +1,10 @@
+"""The effects at which a finding is reported. They were fixed on the benchmark's tuning runs."""
+
+# Outside what the user expects, any clear effect is one too many.
+DECLARED = 0.1
+# A repeated mark, or a column that restates the label, has no honest reason to matter.
+TELLTALE = 0.15
+# Real features can be small and decisive: in two-class tasks, a window of 6% took up to 0.7 of the probability.
+WINDOW = 0.8
+COLUMN = 0.5
+TOKENS = 0.5

@@ -1,0 +1,65 @@
+"""The suspect in a text: for each class, the token that speaks for it most, wherever it stands."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from probelight.engine.randomness import private_generator
+from probelight.shortcuts import thresholds
+from probelight.shortcuts.swapping import Bench, Pairs, Suspect
+
+
+class Words:
+    """`expected` marks the positions of expected tokens, which are neither suspected nor overwritten."""
+
+    def __init__(self, bench: Bench, expected: Tensor | None) -> None:
+        self.bench, self.declared = bench, expected is not None
+        passes = bench.passes
+        self.ids = passes.call.arguments.fields[passes.plan.feed.path].cpu()
+        self.free = torch.ones_like(self.ids, dtype=torch.bool) if passes.mask is None else passes.mask.cpu().clone()
+        # A token that every text has, such as a class token, gives nothing away.
+        common = [token for token in self.ids[0].unique() if (self.ids == token).any(1).all()]
+        self.free &= ~torch.isin(self.ids, torch.tensor(common, dtype=self.ids.dtype))
+        if expected is not None:
+            self.free &= ~expected
+        draws = torch.rand(self.ids.shape, generator=private_generator(passes.seed), dtype=torch.float32)
+        self.spare = (draws * self.free).argmax(1)  # a random position in each text
+
+    def suspects(self, proposing: Pairs, name: Callable[[list[int]], list[str]]) -> list[Suspect]:
+        votes = self.bench.attributions(proposing, from_donor=False) * self.free[proposing.rows]
+        classes, best = self.bench.classes[proposing.rows], {}
+        for one in classes.unique():
+            totals = self.ids[proposing.rows][classes == one].flatten().bincount(votes[classes == one].flatten())
+            best[int(totals.argmax())] = float(totals.max() / (classes == one).sum())
+        tokens = sorted(
+            (token for token in best if best[token] > max(best.values()) / 4), key=lambda token: -best[token]
+        )
+        held = torch.isin(self.ids, torch.tensor(tokens, dtype=self.ids.dtype)) & self.free
+        names = name(tokens)
+        region = f"the token{'s' * (len(names) > 1)} " + ", ".join(f'"{word}"' for word in names[:10])
+        elsewhere = None if self.declared else partial(self._swap, torch.zeros_like(held))
+        threshold = thresholds.DECLARED if self.declared else thresholds.TOKENS
+        marks = partial(self._places, held)
+        return [
+            Suspect(
+                region,
+                {"tokens": names, "ids": tokens},
+                partial(self._swap, held),
+                elsewhere,
+                marks,
+                lambda *_: threshold,
+            )
+        ]
+
+    def _places(self, held: Tensor, rows: Tensor) -> Tensor:
+        """Where a text has the suspects, or else one random position."""
+        spare = (torch.arange(held.shape[1]) == self.spare[rows, None]) & self.free[rows]
+        return torch.where(held[rows].any(1, keepdim=True), held[rows], spare)
+
+    def _swap(self, held: Tensor, rows: Tensor, donors: Tensor) -> Tensor:
+        offered = self._places(held, donors)
+        given = self.ids[donors].gather(1, offered.int().argmax(1, keepdim=True))
+        places = self._places(held, rows) & offered.any(1, keepdim=True)
+        return torch.where(places, given, self.ids[rows]).to(self.bench.passes.inputs.device)
