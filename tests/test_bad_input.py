@@ -85,8 +85,8 @@ def test_an_unreadable_output_warns_in_the_callback_and_raises_in_explain():
 
 def test_labels_out_of_range_are_named_and_predictions_explained():
     class CountsFromOne(Classifier):
-        def loss(self, batch):
-            return super().loss((batch[0], (batch[1] - 1).clamp(min=0)))
+        def validation_step(self, batch, batch_idx):
+            self.log("accuracy", (self(batch[0]).argmax(1) + 1 == batch[1]).float().mean())
 
     dataset, monitor = Images(), ExplanationMonitor(["saliency"])
     dataset.answers += 1

@@ -198,3 +198,79 @@ def test_a_probe_that_the_step_cannot_take_is_not_explained_in_silence():
     module, (images, labels) = module_with(lambda self, batch: self.net(batch["x"])), Images()[:2]
     with pytest.warns(ProbelightWarning, match="failed on the probe.*`forward=`"):
         validate(ExplanationMonitor(probe=Probe(batch=(images, labels))), module, batches(lambda x, y: {"x": x}))
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda self, h: F.linear(F.normalize(h.mean((2, 3))), self.metric_fc.weight) * 10,
+        lambda self, h: self.metric_fc(h.amax((2, 3))),
+        lambda self, h: h.mean((2, 3))[:, :4],
+    ],
+    ids=["cosine head", "head named like a metric", "pooling"],
+)
+def test_what_the_step_computes_between_model_and_loss_is_explained(tail):
+    def step(self, batch):
+        F.cross_entropy(tail(self, self.body(batch[0])), batch[1])
+
+    module = module_with(step, body=small_cnn()[:5], metric_fc=nn.Linear(8, 4)).eval()
+    found = validate(ExplanationMonitor(), module)["saliency"]
+    assert_close(found.values, gradient(lambda x: tail(module, module.body(x)), *Images()[found.index]))
+
+
+def test_the_loss_shows_which_model_and_which_labels():
+    def step(self, batch):
+        self.teacher(batch[1])
+        F.cross_entropy(self.student(batch[1]), batch[2])
+
+    module = module_with(step, teacher=small_cnn(), student=small_cnn()).eval()
+    found = validate(ExplanationMonitor(), module, batches(lambda x, y: (y // 2, x, y)))["saliency"]
+    assert_close(found.values, gradient(module.student, *Images()[found.index]))
+
+
+def test_labels_that_the_step_changes():
+    module = module_with(lambda self, batch: F.cross_entropy(self.net(batch[0]), (batch[1] == 0).long()))
+    found = validate(ExplanationMonitor(), module)["saliency"]
+    assert_close(found.label, (Images().answers[found.index] == 0).long())
+
+
+def test_labels_that_are_passed_to_the_model():
+    class WithLoss(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = small_cnn()
+
+        def forward(self, images, labels):
+            return F.cross_entropy(logits := self.net(images), labels), logits
+
+    found = validate(ExplanationMonitor(), module_with(lambda self, batch: self.net(*batch), net=WithLoss()))[
+        "saliency"
+    ]
+    assert_close(found.label, Images().answers[found.index])
+
+
+def test_a_state_that_the_step_makes_for_the_batch():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = nn.GRU(10, 4, batch_first=True)
+
+        def forward(self, series, state):
+            return self.rnn(series, state)[1][0]
+
+    module = module_with(lambda self, batch: self.net(batch[0], torch.ones(1, len(batch[0]), 4)), net=Recurrent())
+    found = validate(ExplanationMonitor(), module, batches(lambda x, y: (x[:, 0], y)))["saliency"]
+    images, labels = Images()[found.index]
+    assert_close(found.values, gradient(lambda x: module.net(x, torch.ones(1, 16, 4)), images[:, 0], labels))
+
+
+def test_a_collate_function_that_sorts_gives_no_false_index():
+    val = loader(collate_fn=lambda samples: default_collate(sorted(samples, key=lambda sample: sample[0].sum())))
+    assert validate(ExplanationMonitor(), val=val)["saliency"].index is None
+
+
+def test_a_loader_of_single_images_of_several_sizes():
+    data = [(image[:, : 8 + 4 * (row % 3 == 0)], label) for row, (image, label) in enumerate(Images())]
+    module = module_with(lambda self, batch: self.net(batch[0])).eval()
+    found = validate(ExplanationMonitor(), module, loader(data, 1))["saliency"]
+    assert_close(found.values, gradient(module.net, *default_collate([data[index] for index in found.index])))

@@ -13,10 +13,10 @@ from tests.support.photos import photo_crops
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-def run_example(name, *arguments):
+def run_example(name, *arguments, warns=False):
     done = subprocess.run([sys.executable, EXAMPLES / name, *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "ProbelightWarning" not in done.stderr
+    assert ("ProbelightWarning" in done.stderr) == warns
     return done.stdout
 
 
@@ -36,3 +36,10 @@ def test_fine_tuning_a_pretrained_resnet_with_both_loggers(tmp_path):
     drift = read_tensorboard(tmp_path / "runs/resnet/version_0").Scalars("xai/gradcam/drift")[0].value
     assert 0 < drift < 1
     assert [row["xai/gradcam/drift"] for row in read_wandb("runs") if "xai/gradcam/drift" in row] == [drift]
+
+
+def test_the_shortcut_story():
+    story = run_example("shortcut_story.py", "--epochs", 2, warns=True)
+    assert "Validation accuracy: 100%" in story
+    assert "predictions depend on the region at rows 0-" in story
+    assert int(story.split()[-1].rstrip("%")) < 40

@@ -175,3 +175,12 @@ def test_a_batch_without_labels_explains_the_prediction():
     found = probe_of(loader(), Probe(batch=Images().images[:2]))
     assert found.label is None
     assert_close(found.target, found.prediction)
+
+
+def test_with_workers_the_data_set_is_never_read_in_the_main_process():
+    class Lazy(Images):
+        def __getitem__(self, index):
+            assert data.get_worker_info() is not None
+            return super().__getitem__(index)
+
+    assert len(probe_of(loader(Lazy(), num_workers=1)).index) == 16

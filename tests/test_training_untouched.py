@@ -47,8 +47,8 @@ def absent(*args, **kwargs):
         ("engine.isolation.without_checkpointing", "reentrant_checkpointing", "maps"),
         ("engine.isolation.eval_mode", "dropout_and_batchnorm", "maps"),
         ("callbacks.sandbox.muted", "logging_inside_forward", "metrics"),
-        ("callbacks.dataset_source.borrowed_randomness", "random_data", "weights"),
-        ("callbacks.dataset_source.scratch_state", "random_data", "weights"),
+        ("callbacks.loading.borrowed_randomness", "random_data", "weights"),
+        ("callbacks.loading.scratch_state", "random_data", "weights"),
         ("callbacks.dataset_source.scratch_state", "shared_loader_generator", "weights"),
     ],
 )

@@ -51,7 +51,7 @@ def cases(part):
             ("blocks", (3, 8)),
         ]
         grey, colour = [("fashion", TEN), ("fashion", (0, 6))], [("digits on photos", TEN)]
-        tables, texts = [("wine", (0, 1, 2)), ("iris", (0, 1))], [("compound", "types")]
+        tables, texts = [("wine", (0, 1, 2)), ("iris", (0, 1)), ("iris", (1, 2))], [("compound", "types")]
     else:
         pairs = [("fashion", x) for x in ((1, 4), (2, 4), (7, 9), (3, 8), (0, 3))]
         pairs += [("digits", (1, 7)), ("digits", (4, 9)), ("blocks", (2, 6)), ("blocks", TEN)]
@@ -60,7 +60,9 @@ def cases(part):
         tables = [("breast_cancer", (0, 1)), ("iris", (0, 1, 2)), ("diabetes", (0, 1)), ("digits", TEN)]
         texts = [("specialnames", "compound"), ("specialnames", "types", "compound"), ("debugger", "formatstrings")]
     found = [Case(*pair, "clean", model) for pair in pairs for model in ("flat", "pool", "mlp")]
-    if part == "report":
+    if part == "tuning":  # the hardest clean runs, with more seeds
+        found += [Case(*pair, "clean", "pool") for pair in pairs[2:] * 4]
+    else:
         found += [Case("photos", tuple(range(6)), kind, "pool") for kind in CLEAN]
         found += [Case("digits on photos", TEN, "clean", "pool")]
     for turn, source in enumerate(grey + colour):
@@ -69,7 +71,7 @@ def cases(part):
         found += [Case(*source, kind, model) for kind in (*FIXED, "half") for model in models]
         hard = ("moving", "tint", "background")
         found += [
-            Case(*source, kind, models[(turn + n) % 2], declared)
+            Case(*source, kind, models[(turn + n) % 2] if n else "pool", declared)
             for n, kind in enumerate(hard)
             for declared in (False, True)
         ]
@@ -145,7 +147,7 @@ def run(case, seed):
     )
     with tempfile.TemporaryDirectory() as folder:
         running = trainer(detector, Truth(), max_epochs=EPOCHS, num_sanity_val_steps=0, default_root_dir=folder)
-        running.fit(Model(net), DataLoader(train, 32, shuffle=True), DataLoader(val, 400))
+        running.fit(Model(net), DataLoader(train, 32 if inputs.ndim > 2 else 8, shuffle=True), DataLoader(val, 400))
     return (
         relied.index(True) if any(relied) else None,
         detector.findings[0].epoch if detector.findings else None,
@@ -173,7 +175,7 @@ def main():
             row[place] += count
         if false_alarm or due != in_time:
             print(
-                'False alarm' if false_alarm else 'Missed', f"{case}: relied {relied}, found {found}, score {score:.2f}"
+                "False alarm" if false_alarm else "Missed", f"{case}: relied {relied}, found {found}, score {score:.2f}"
             )
     header = ["Data", "Shortcut", "Declared", "Runs", "Relied on or found", "Found in time", "False alarms"]
     print_table(header, [[*key, *row] for key, row in sorted(rows.items())])

@@ -89,7 +89,10 @@ class Planter:
         self.signs, self.colours = signs, torch.rand(classes, channels, 1, 1)
         self.colours[:, 0, 0, 0] = torch.linspace(0, 1, classes)
         self.watermarks = F.interpolate((torch.rand(classes, 1, 3, 14) > 0.5).float(), (side // 9, side // 2))
-        self.places = torch.randint(side - self.size + 1, (count, 2))
+        # A moving mark lies beside the object where there is room: one on the object is inside its mask.
+        covered = F.avg_pool2d(pictures.objects.float(), self.size, 1)
+        places = (covered + 0.01 * torch.rand_like(covered)).flatten(1).argmin(1)
+        self.places = torch.stack(torch.unravel_index(places, covered.shape[1:]), 1)
         self.marked = torch.rand(count) < 0.5
 
     def __call__(self, codes):
@@ -103,9 +106,9 @@ class Planter:
             height, width = self.watermarks.shape[2:]
             images[:, :, -height - 2 : -2, 2 : 2 + width].lerp_(self.watermarks[codes], 0.5)
         elif self.kind == "moving":
-            for image, mask, code, (top, left) in zip(images, objects, codes, self.places.tolist(), strict=True):
-                image[:, top : top + size, left : left + size] = self.signs[code]
-                mask[top : top + size, left : left + size] = False
+            signs = self.signs if images.shape[1] == 1 else self.colours
+            for image, code, (top, left) in zip(images, codes, self.places.tolist(), strict=True):
+                image[:, top : top + size, left : left + size] = signs[code]
         elif self.kind == "tint":
             images = images.lerp(self.colours[codes], 0.25)
         elif self.kind == "background":

@@ -9,7 +9,7 @@ import torch
 from sklearn import datasets
 from torch import nn
 
-LENGTH = 16
+LENGTH = 8
 
 
 def table(name, classes):
@@ -37,7 +37,7 @@ def _topic_ids():
 
 
 def passages(names):
-    """Runs of 16 words, labelled with the topic that they come from. Ids under 10 are free."""
+    """Runs of 8 words, labelled with the topic that they come from. Ids under 10 are free."""
     texts = [_topic_ids()[name].unfold(0, LENGTH, LENGTH) for name in names]
     count = min(map(len, texts))
     order = torch.randperm(count * len(names))

@@ -130,7 +130,7 @@ class Explainer:
                     measured = chunker.attempt(partial(statistic.measure, found, passes, method, needs))
                     attributions[method.name] = replace(found, measures=found.measures | measured)
         given = call.arguments.fields[self.plan.feed.path]
-        return Explanation(attributions, outcome, given if isinstance(given, Tensor) else passes.inputs)
+        return Explanation(attributions, outcome, given.detach() if isinstance(given, Tensor) else passes.inputs)
 
 
 class _OncePerProcess(Messages):

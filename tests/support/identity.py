@@ -11,15 +11,22 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.loggers import CSVLogger
 from torch._dynamo.utils import counters
 
-from probelight import ExplanationMonitor
+from probelight import ExplanationMonitor, ShortcutDetector
 from probelight.engine import trees
+from probelight.metrics import Sensitivity
 from tests.support.methods import ATTENTION, every_method
 from tests.support.training import fit
 
 
 def all_callbacks(without=ATTENTION, **options):
     """Every callback, with every method."""
-    return [ExplanationMonitor(every_method(without), probe=4, **options)]
+    metrics = ["deletion", "infidelity", Sensitivity(2), "randomization"]
+    measuring = ExplanationMonitor(["saliency"], 2, metrics=metrics, name="xai/measured", **options)
+    return [
+        ExplanationMonitor(every_method(without), probe=4, **options),
+        ShortcutDetector(samples=48, **options),
+        measuring,
+    ]
 
 
 def outcome(build, callbacks=(), **options):

@@ -153,21 +153,33 @@ def quantisation_observers():
     return {"model": Classifier(net)}
 
 
+class Meter:
+    total = 0.0
+
+
 @scenario
 def counters_and_caches():
     class Module(Classifier):
         def __init__(self):
             super().__init__()
             self.calls, self.sizes, self.cache, self.stats = 0, [], {}, SimpleNamespace(samples=0)
+            self.meter, self.counts = Meter(), np.zeros(1)
             self.register_buffer("running", torch.zeros(()))
 
         def forward(self, images):
             self.calls += 1
+            self.counts += 1
+            self.meter.total += self.counts[0]
             self.sizes.append(len(images))
             self.stats.samples += len(images)
             self.running.lerp_(images.detach().mean(), 0.1)
             first = self.cache.setdefault("first", images.detach().mean())
-            return self.net(images + first + self.running + 1e-3 * (self.calls + len(self.sizes) + self.stats.samples))
+            return self.net(
+                images
+                + first
+                + self.running
+                + 1e-3 * (self.calls + len(self.sizes) + self.stats.samples + self.meter.total)
+            )
 
     return {"model": Module(), "num_sanity_val_steps": 0}
 

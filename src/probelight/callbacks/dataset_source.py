@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
+from probelight.callbacks.loading import load
 from probelight.callbacks.samples import Request, Samples
 from probelight.callbacks.selection import classes_in_turn, covered_indices, is_indexable, scattered, stored_classes
-from probelight.engine import trees
-from probelight.engine.batch import Batch
 from probelight.engine.labels import classes_in
 from probelight.engine.randomness import borrowed_randomness
 from probelight.engine.scratch import scratch_state
@@ -49,8 +48,11 @@ class DatasetSource:
     def _read(self, loader: Any) -> Samples:
         given = self.request.probe.batch
         if given is None:
-            return Samples(self._load(loader, self._probe + self._background), len(self._probe), self._probe)
-        background = self._load(loader, self._background) if self._background else None
+            wanted = self._probe + self._background
+            batch, index = load(loader, wanted, self.request.seed)
+            size = min(len(self._probe), batch.size) if index is None else sum(x in self._probe for x in index)
+            return Samples(batch, size, index and index[:size])
+        background = load(loader, self._background, self.request.seed)[0] if self._background else None
         return Samples(given.join(background) if background and given.can_join(background) else given, given.size, None)
 
     def _choose(self, loader: Any, seed: int) -> None:
@@ -77,16 +79,10 @@ class DatasetSource:
         else:
             candidates = scattered(covered, max(needed, min(DECODED_PER_SAMPLE * size, MOST_DECODED)), seed)
             worth_decoding = 0 < size < MOST_DECODED and len(covered) > 0
-            found = classes_in(self._load(loader, candidates), self.request.label) if worth_decoding else None
+            batch, index = load(loader, candidates, seed) if worth_decoding else (None, None)
+            found = classes_in(batch, self.request.label) if batch and index == candidates else None
             classes = found or [0] * len(candidates)
         return [(classes[place], candidates[place]) for place in classes_in_turn(classes)[:needed]]
-
-    def _load(self, loader: Any, indices: list[int]) -> Batch:
-        dataset, seed = loader.dataset, self.request.seed
-        with borrowed_randomness(seed, torch.device("cpu")), scratch_state([dataset, loader.collate_fn], seed):
-            fetch_many = getattr(dataset, "__getitems__", None)
-            tree = loader.collate_fn(fetch_many(indices) if fetch_many else [dataset[index] for index in indices])
-        return Batch.of(trees.map_tensors(tree, lambda tensor: tensor.detach().cpu()), len(indices))
 
 
 def _checked(indices: list[int], covered: Sequence[int], dataset_size: int) -> list[int]:

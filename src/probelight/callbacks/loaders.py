@@ -4,7 +4,7 @@ from typing import Any
 
 from probelight.callbacks.packages import PACKAGES, is_a
 from probelight.callbacks.sandbox import sandbox
-from probelight.callbacks.schedule import has_validation
+from probelight.callbacks.schedule import has_validation, loaders_in
 
 
 def loaders_of(trainer: Any, module: Any, seed: int) -> list[Any]:
@@ -17,8 +17,8 @@ def loaders_of(trainer: Any, module: Any, seed: int) -> list[Any]:
         with sandbox(trainer, module, seed):
             combined = loop._data_source.dataloader()
         if not is_a(combined, "CombinedLoader"):
-            combined = PACKAGES[0].utilities.CombinedLoader(combined)
-    return list(combined.flattened)
+            combined = PACKAGES[0].utilities.CombinedLoader(combined, "sequential")
+    return loaders_in(combined)
 
 
 def step_of(trainer: Any) -> str | None:

@@ -12,10 +12,10 @@ from probelight.callbacks.loaders import loaders_of, step_of
 from probelight.callbacks.monitors import publish
 from probelight.callbacks.probe import Probe
 from probelight.callbacks.ranks import Ranks, why_unsupported
-from probelight.callbacks.route import find_route
+from probelight.callbacks.route import by_signature, find_route
 from probelight.callbacks.samples import Request, Samples
 from probelight.callbacks.sandbox import as_step_gets_it, precision, sandbox
-from probelight.callbacks.schedule import ScheduledCallback, has_validation
+from probelight.callbacks.schedule import ScheduledCallback, has_validation, loaders_in
 from probelight.callbacks.track import Track
 from probelight.engine.call import Call, Forward
 from probelight.messages import ArgumentError, unknown
@@ -123,7 +123,7 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
             if trainer.is_global_zero and track.probe.loader == loader:
                 with self.faults.guard("Taking the probe"):
                     track.offer(
-                        trainer._active_loop._combined_loader.flattened, batch, first, not trainer.sanity_checking
+                        loaders_in(trainer._active_loop._combined_loader), batch, first, not trainer.sanity_checking
                     )
 
     def run(self, trainer: Any, module: Any, before_training: bool = False) -> None:
@@ -183,10 +183,10 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
         if self.forward is not None:
             call = Call.through(module, self.forward, batch)
         else:
-            track.route = track.route or find_route(
-                module, step_of(run.trainer), batch, track.probe.loader, self.messages
-            )
-            call = track.route(module, batch)
+            if track.route is None:  # looked for again at each run: the step may need what validation sets up
+                track.route = find_route(module, step_of(run.trainer), batch, track.probe.loader, self.messages)
+                track.plan = None
+            call = (track.route or by_signature)(module, batch)
         shapes = [tensor.shape[1:] for tensor in call.arguments.tensors.values()]
         fingerprint = f"{'' if track.fresh else run.samples.fingerprint}-{sum(shape.numel() for shape in shapes)}"
         if self._fingerprints.setdefault(track.prefix, fingerprint) != fingerprint:

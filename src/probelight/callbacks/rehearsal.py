@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torchmetrics import Metric
 
 # Many steps log pictures for batch 0.
 BATCH_INDEX = 1
@@ -38,7 +39,6 @@ class Rehearsal:
     on_entry: Callable[["Rehearsal"], None] = lambda _: None
     on_exit: Callable[["Rehearsal"], None] = lambda _: None
     invocations: list[Invocation] = field(default_factory=list)
-    entered: set[nn.Module] = field(default_factory=set)
     depth: int = 0
 
     def run(self, step: Callable[..., Any], batch: Any, loader: int) -> list[Invocation]:
@@ -60,7 +60,6 @@ class Rehearsal:
         return self._exit(forward(*args, **kwargs))
 
     def _enter(self, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.entered.add(part)
         self.depth += 1
         if self.depth == 1:
             self.invocations.append(Invocation(part, args, kwargs))
@@ -78,11 +77,15 @@ class Rehearsal:
 
 def model_parts(module: nn.Module) -> list[nn.Module]:
     """The module and those parts that have weights. Transforms, metrics and losses are not the model."""
-    losses = re.compile(r"loss|criterion|metric", re.IGNORECASE)
+    losses = re.compile(r"loss|criterion", re.IGNORECASE)
+    metrics = tuple(f"{name}." for name, part in module.named_modules() if isinstance(part, Metric))
     return [module] + [
         part
         for name, part in module.named_modules()
-        if name and not losses.search(name) and next(part.parameters(), None) is not None
+        if name
+        and not losses.search(name)
+        and not f"{name}.".startswith(metrics)
+        and next(part.parameters(), None) is not None
     ]
 
 

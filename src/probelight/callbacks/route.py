@@ -1,74 +1,107 @@
 """How a batch gets to the output in the user's step, and from that the call that explains the same thing."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from probelight.callbacks.packages import defines
 from probelight.callbacks.rehearsal import Invocation, Rehearsal, Stop, model_parts
+from probelight.callbacks.watched_step import UntilUsed, Use, WatchedStep, watch_step
 from probelight.engine import trees
 from probelight.engine.batch import Batch
 from probelight.engine.call import Call, parameters_of, takes_keywords
-from probelight.engine.graph import node_of, upstream
-from probelight.engine.watching import Interceptor, Operation, ScoreKeeper
+from probelight.engine.graph import operation_name
+from probelight.engine.outputs import KEEPS_ORDER
+from probelight.engine.trees import Path
 from probelight.messages import Messages, ProbelightError
 
 PASS_FORWARD = "Pass `forward=`, a function (module, batch) -> output."
 
-REHEARSED = 5  # samples: more than `x, y = batch` would unpack, and no usual number of channels
-
-Route = Callable[[Any, Batch], Call]
+REHEARSED = 7  # samples: more than `x, y = batch` would unpack, and no usual number of channels
 
 
 @dataclass(frozen=True)
-class StepRoute:
-    """The output is that of the last of the step's calls to `callees`."""
+class Route:
+    """The output is that of the last of the step's calls to `callees`, or what the step makes of it for its loss."""
 
     step: str
     loader: int
-    callees: tuple[str, ...]
-    replay: bool  # the output takes more than that one call, so every pass runs the step up to it
     add_labels: bool  # the batch has only inputs, and the step unpacks a pair
+    callees: tuple[str, ...]
+    fields: frozenset[Path] | None  # of the last call's arguments. None where every pass must replay the step.
+    to_loss: bool
+    label_path: Path | None  # the field that the loss gets as labels
+    own_labels: bool  # the loss gets labels that the step has made
 
     def __call__(self, module: Any, batch: Batch) -> Call:
-        if self.replay:
-            return Call.through(module, lambda _, tree: self._rehearse(module, tree, "on_exit").output, batch)
-        last = self._rehearse(module, batch.take(range(batch.size)).tree, "on_entry")
-        return Call.direct(module, last.callee, last.args, last.kwargs, batch)
+        call = None
+        if self.fields is not None:
+            last = self._until_last(module, batch.take(range(batch.size)).tree, "on_entry")
+            call = Call.direct(module, last.callee, last.args, last.kwargs, batch)
+        if call is None or call.arguments.fields.keys() != self.fields:  # a constant may be as long as the batch
+            call = Call.through(module, self._replay, batch)
+        if not self.own_labels:
+            return replace(call, label_path=self.label_path)
+        with torch.no_grad():
+            rows = torch.arange(batch.size).split(REHEARSED)
+            labels: list[Any] = [self._until_used(module, batch.take(some.tolist()).tree).labels for some in rows]
+        return replace(
+            call,
+            labels=torch.cat([own.reshape(len(some), *own.shape[1:]) for own, some in zip(labels, rows, strict=True)]),
+        )
 
-    def _rehearse(self, module: Any, tree: Any, moment: str) -> Invocation:
+    def _replay(self, module: Any, tree: Any) -> Any:
+        return (
+            self._until_used(module, tree).scores if self.to_loss else self._until_last(module, tree, "on_exit").output
+        )
+
+    def _until_last(self, module: Any, tree: Any, moment: str) -> Invocation:
         def stop_at_last(rehearsal: Rehearsal) -> None:
             if len(rehearsal.invocations) == len(self.callees):
                 raise Stop
 
-        parts = {module.get_submodule(name) for name in self.callees}
-        rehearsal = Rehearsal(parts, **{moment: stop_at_last})  # type: ignore[arg-type]
-        invocations = rehearsal.run(
-            getattr(module, self.step), _with_labels(tree) if self.add_labels else tree, self.loader
-        )
+        invocations = self._rehearse(Rehearsal(self._parts(module), **{moment: stop_at_last}), module, tree)  # type: ignore[arg-type]
         if len(invocations) != len(self.callees):
-            raise ProbelightError(f"`{self.step}` does not call the model in the same way each time. {PASS_FORWARD}")
+            raise self._irregular()
         return invocations[-1]
 
+    def _until_used(self, module: Any, tree: Any) -> Use:
+        rehearsal = Rehearsal(self._parts(module))
+        watcher = UntilUsed(rehearsal)
+        with watcher:
+            self._rehearse(rehearsal, module, tree)
+        if watcher.use is None:
+            raise self._irregular()
+        return watcher.use
 
-def find_route(module: Any, step: str | None, batch: Batch, loader: int, messages: Messages) -> Route:
+    def _parts(self, module: Any) -> set[Any]:
+        return {module.get_submodule(name) for name in self.callees}
+
+    def _rehearse(self, rehearsal: Rehearsal, module: Any, tree: Any) -> list[Invocation]:
+        return rehearsal.run(getattr(module, self.step), _with_labels(tree) if self.add_labels else tree, self.loader)
+
+    def _irregular(self) -> ProbelightError:
+        return ProbelightError(f"`{self.step}` does not call the model in the same way each time. {PASS_FORWARD}")
+
+
+def find_route(module: Any, step: str | None, batch: Batch, loader: int, messages: Messages) -> Route | None:
+    """None where no step shows the way."""
     failure = None
     unlabelled = len(batch.fields) == 1 and not isinstance(batch.tree, Mapping)
+    small = batch.take([row * batch.size // REHEARSED for row in range(REHEARSED)])
     for add_labels in (False, True)[: 1 + unlabelled] if step else ():
         assert step is not None
-        small = batch.take([row % batch.size for row in range(REHEARSED)])
+        tree = small.take(range(REHEARSED)).tree
         try:
-            invocations, sources = _watch_step(
-                module, step, _with_labels(small.tree) if add_labels else small.tree, loader
-            )
+            watched = watch_step(module, step, _with_labels(tree) if add_labels else tree, loader)
         except Exception as error:
             failure = failure or error
             continue
-        if invocations and (add_labels or not unlabelled or _gets_all_samples(invocations[0])):
-            return _route_through(module, step, loader, add_labels, invocations, sources, batch, messages)
+        if watched.invocations and (add_labels or not unlabelled or _gets_all_samples(watched.invocations[0])):
+            return _route_through(module, step, loader, add_labels, watched, small, messages)
     if failure:
         messages.warn(
             f"`{step}` failed on the probe before it called the model ({failure!r}), so the model gets the batch as it "
@@ -76,101 +109,65 @@ def find_route(module: Any, step: str | None, batch: Batch, loader: int, message
         )
     else:
         messages.inform(f"no step shows how the model is called, so it gets the batch as it is. {PASS_FORWARD}")
-    return _by_signature
+    return None
 
 
 def _route_through(
-    module: Any,
-    step: str,
-    loader: int,
-    add_labels: bool,
-    invocations: list[Invocation],
-    sources: list[set[int]],
-    batch: Batch,
-    messages: Messages,
-) -> StepRoute:
+    module: Any, step: str, loader: int, add_labels: bool, watched: WatchedStep, small: Batch, messages: Messages
+) -> Route:
     names = {part: name for name, part in module.named_modules()}
-    callees = [names[invocation.callee] for invocation in invocations]
-    ends = [place for place in range(len(invocations)) if not any(place in fed for fed in sources)]
-    last = ends[0]
-    explained = f"`{callees[last] or 'forward'}`"
-    if len(ends) > 1:
+    callees = [names[invocation.callee] for invocation in watched.invocations]
+    use = watched.use if watched.used else None
+    to_loss = use is not None and use.scores.shape[:1] == (REHEARSED,) and _is_computed(use.scores, watched)
+    ends = sorted(watched.used) or [n for n in range(len(callees)) if not any(n in fed for fed in watched.sources)]
+    last = len(callees) - 1 if to_loss else ends[0]
+    if to_loss:
+        messages.inform(f"explaining the scores that `{step}` computes from the model's output.")
+    elif len(ends) > 1:
         others = ", ".join(dict.fromkeys(f"`{callees[place] or 'forward'}`" for place in ends))
-        messages.warn(
-            f"`{step}` computes several outputs, with {others}. The first is explained. For another: {PASS_FORWARD}"
-        )
+        messages.warn(f"`{step}` computes several outputs, with {others}. The first is explained. {PASS_FORWARD}")
     elif callees != [""]:
-        messages.inform(f"explaining the output of {explained}, called as in `{step}`.")
-    replay = bool(sources[last]) or _is_rearranged(invocations[last], batch)
-    return StepRoute(step, loader, tuple(callees[: last + 1]), replay, add_labels)
+        messages.inform(f"explaining the output of `{callees[last] or 'forward'}`, called as in `{step}`.")
+    fields = None if to_loss or watched.sources[last] else _fields_of(watched.invocations[last], small)
+
+    labels = use.labels if use and not add_labels else None
+    if labels is not None and (labels.requires_grad or labels.shape[:1] != (REHEARSED,)):
+        labels = None  # another model's output, or flattened
+    same = [path for path, field in small.tensors.items() if labels is not None and _same_numbers(field, labels)]
+    own_labels = labels is not None and not same
+    return Route(
+        step, loader, add_labels, tuple(callees[: last + 1]), fields, to_loss, next(iter(same), None), own_labels
+    )
 
 
-def _watch_step(module: Any, step: str, tree: Any, loader: int) -> tuple[list[Invocation], list[set[int]]]:
-    """The step's calls to the model, and for each the earlier ones whose output goes into it."""
-    parts = model_parts(module)
-    marks: list[set[Any]] = []
-    sources: list[set[int]] = []
-
-    def is_covered(part: nn.Module, entered: set[nn.Module]) -> bool:
-        inner = [child for child in part.children() if child in parts]
-        return (part in entered and part is not module) or (bool(inner) and all(is_covered(x, entered) for x in inner))
-
-    def on_entry(rehearsal: Rehearsal) -> None:
-        latest = rehearsal.invocations[-1]
-        nodes = upstream(map(node_of, trees.tensors((latest.args, latest.kwargs)).values()))
-        sources.append({place for place, own in enumerate(marks) if own & nodes})
-        only_part = latest.callee is module and sum(child in parts for child in module.children()) <= 1
-        if only_part or is_covered(module, rehearsal.entered):
-            raise Stop
-
-    def on_exit(rehearsal: Rehearsal) -> None:
-        if is_covered(module, rehearsal.entered):
-            raise Stop
-        latest = rehearsal.invocations[-1]
-        latest.output = trees.map_tensors(latest.output, _marked)
-        marks.append({node_of(tensor) for tensor in trees.tensors(latest.output).values()})
-
-    def stop(*args: Any, **kwargs: Any) -> None:
-        raise Stop
-
-    rehearsal = Rehearsal(parts, on_entry, on_exit)
-    vars(module).update(optimizers=stop, lr_schedulers=stop)  # these reach state that is not the model's
-    try:
-        with ScoreKeeper(ignore_detach=True), _StopAtLoss(rehearsal):
-            rehearsal.run(getattr(module, step), tree, loader)
-    except Exception:
-        if not rehearsal.invocations or not rehearsal.invocations[-1].finished:
-            raise
-    return rehearsal.invocations, sources
+def _is_computed(scores: Tensor, watched: WatchedStep) -> bool:
+    """False where the scores are a call's output in another shape, or its softmax."""
+    node, outputs = scores.grad_fn, set().union(*watched.marks)
+    while node is not None and node not in outputs:
+        sources = [source for source, _ in node.next_functions if source is not None]
+        if len(sources) != 1 or operation_name(node) not in (KEEPS_ORDER - {"Add"}) | {
+            "Softmax",
+            "LogSoftmax",
+            "Sigmoid",
+        }:
+            return True
+        node = sources[0]
+    return False
 
 
-class _StopAtLoss(Interceptor):
-    """Where some weights are never used, a loss or an argmax shows that the output is there."""
-
-    def __init__(self, rehearsal: Rehearsal) -> None:
-        super().__init__()
-        self.rehearsal = rehearsal
-
-    def intercept(self, operation: Operation) -> Any:
-        name = operation.name
-        consumes_output = name.endswith("loss") or "cross_entropy" in name or name in ("argmax", "numpy", "tolist")
-        if consumes_output and self.rehearsal.invocations and not self.rehearsal.depth:
-            raise Stop
-        return operation.run()
+def _fields_of(invocation: Invocation, small: Batch) -> frozenset[Path] | None:
+    """None where the step flattens images, moves the batch axis or makes a state for the batch, as for an RNN."""
+    arguments = Batch.of({**dict(enumerate(invocation.args)), **invocation.kwargs}, REHEARSED)
+    image_sizes = {tensor[0].numel() for tensor in small.tensors.values() if tensor.ndim > 2}
+    for path, tensor in trees.tensors(arguments.tree).items():
+        listed = any(path[: len(field)] == field for field in arguments.fields)
+        if (tensor.ndim == 2 and tensor.shape[1] in image_sizes) or (not listed and REHEARSED in tensor.shape):
+            return None
+    return frozenset(arguments.fields) or None
 
 
-def _marked(tensor: Tensor) -> Tensor:
-    """A tensor that starts a graph, which shows where it goes."""
-    return tensor.data.requires_grad_().clone() if tensor.is_floating_point() else tensor
-
-
-def _is_rearranged(invocation: Invocation, batch: Batch) -> bool:
-    """Whether the step flattens images or moves the batch axis. The maps are then drawn on the batch's own input."""
-    passed = trees.tensors((invocation.args, invocation.kwargs)).values()
-    own = {tensor[0].numel() for tensor in batch.tensors.values() if tensor.ndim > 2}
-    if any(tensor.ndim == 2 and tensor.shape[1] in own for tensor in passed):
-        return True
-    return not Batch.of({**dict(enumerate(invocation.args)), **invocation.kwargs}, REHEARSED).fields
+def _same_numbers(field: Tensor, labels: Tensor) -> bool:
+    return field.numel() == labels.numel() and bool((field.flatten().to(labels) == labels.flatten()).all())
 
 
 def _gets_all_samples(invocation: Invocation) -> bool:
@@ -183,7 +180,7 @@ def _with_labels(tree: Any) -> tuple[Tensor, Tensor]:
     return inputs, torch.zeros(len(inputs), dtype=torch.long, device=inputs.device)
 
 
-def _by_signature(module: Any, batch: Batch) -> Call:
+def by_signature(module: Any, batch: Batch) -> Call:
     parts = [child for child in module.children() if child in model_parts(module)]
     if not defines(module, "forward") and len(parts) != 1:
         raise ProbelightError(f"The module has no `forward`, and no step shows how to call it. {PASS_FORWARD}")

@@ -63,7 +63,7 @@ class ScheduledCallback(Callback):
     ) -> None:
         if self._due:
             loop = trainer._active_loop
-            if loop.batch_progress.is_last_batch or all(map(is_indexable, loop._combined_loader.flattened)):
+            if loop.batch_progress.is_last_batch or all(map(is_indexable, loaders_in(loop._combined_loader))):
                 self._run_if_due(trainer, pl_module)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -89,6 +89,12 @@ class ScheduledCallback(Callback):
         if self._due:
             self._due = False
             self.run(trainer, module)
+
+
+def loaders_in(combined: Any) -> list[Any]:
+    """Loaders whose batches come together are one stream."""
+    together = combined._mode != "sequential" and len(combined.flattened) > 1
+    return [combined] if together else list(combined.flattened)
 
 
 def has_validation(trainer: Any) -> bool:

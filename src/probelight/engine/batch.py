@@ -10,7 +10,7 @@ from torch import Tensor
 
 from probelight.engine import trees
 from probelight.engine.trees import Path
-from probelight.messages import ArgumentError
+from probelight.messages import ProbelightError
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,12 @@ def _count_samples(tree: Any) -> int:
         return is_image_list(node) or (_is_list(node) and all(isinstance(text, str) for text in node))
 
     found = [leaf for _, leaf in trees.leaves(tree, stop=holds_samples)]
-    counts = [len(leaf) for leaf in found if is_image_list(leaf) or (isinstance(leaf, Tensor) and leaf.ndim)]
+    counts = [
+        len(leaf) for leaf in found if is_image_list(leaf) or (isinstance(leaf, Tensor | np.ndarray) and leaf.ndim)
+    ]
     counts += [len(leaf) for leaf in found if holds_samples(leaf)]
     if not counts:
-        raise ArgumentError(f"The batch, a {type(tree).__name__}, holds no tensor of samples. Pass batched tensors.")
+        raise ProbelightError(f"The batch, a {type(tree).__name__}, holds no tensor of samples. Pass batched tensors.")
     return counts[0]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from probelight.engine import trees
 from probelight.engine.batch import Batch
+from probelight.engine.labels import is_label_name
 from probelight.engine.trees import Path
 from probelight.messages import ArgumentError
 
@@ -26,6 +27,8 @@ class Call:
     arguments: Batch
     batch: Batch  # as the user knows it, labels included
     parameter_names: tuple[str, ...] | None = None  # of positional arguments; None where the whole batch is passed
+    label_path: Path | None = None  # the field that is known to hold the labels
+    labels: Tensor | None = None  # labels that are no field of the batch, because the step makes them
 
     @classmethod
     def through(cls, module: nn.Module, forward: Forward, batch: Batch) -> Self:
@@ -44,7 +47,8 @@ class Call:
         return self.batch.size
 
     def take(self, rows: Sequence[int]) -> Self:
-        return replace(self, arguments=self.arguments.take(rows), batch=self.batch.take(rows))
+        labels = None if self.labels is None else self.labels[list(rows)]
+        return replace(self, arguments=self.arguments.take(rows), batch=self.batch.take(rows), labels=labels)
 
     def names_of(self, path: Path) -> list[Hashable]:
         """What a user may call this argument, the most telling name first."""
@@ -58,7 +62,8 @@ class Call:
 
     def is_passed(self, tensor: Tensor) -> bool:
         """Whether this field of the batch is known to be an input of the model."""
-        return self.parameter_names is not None and any(_same(tensor, x) for x in self.arguments.fields.values())
+        passed = [x for path, x in self.arguments.fields.items() if not is_label_name(self.names_of(path)[0])]
+        return self.parameter_names is not None and any(_same(tensor, x) for x in passed)
 
 
 def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:

@@ -31,6 +31,8 @@ from probelight.engine.trees import Path
 from probelight.engine.watching import Squash
 from probelight.messages import ArgumentError, Messages
 
+MADE_BY_STEP: Path = ("made by the step",)  # stands for a path in the batch
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -39,10 +41,11 @@ class Objective:
     label_path: Path | None
     target: str | Tensor | Callable[[Any, Any], Tensor]  # a tensor holds a class for each sample of the probe
 
-    def read(self, output: Any, squashes: list[Squash], batch: Batch, positions: Tensor) -> Outcome:
+    def read(self, output: Any, squashes: list[Squash], call: Call, positions: Tensor) -> Outcome:
         if self.task is None:
             return Outcome()
-        labels = None if self.label_path is None else batch.fields[self.label_path].to(positions.device)
+        labels = call.labels if self.label_path == MADE_BY_STEP else call.batch.tensors.get(self.label_path or ())
+        labels = None if labels is None or self.label_path is None else labels.detach().to(positions.device)
         outcome = self.task.read(self.logits(output, squashes), labels, partial(self._choose, positions))
         return Outcome(**{**vars(outcome), "target": None}) if callable(self.target) else outcome
 
@@ -95,10 +98,25 @@ def find_objective(
         tasks = _possible_tasks(readout, options)
 
     explained = call.arguments.fields[input_path]
-    candidates = label_fields(
-        call.batch, options.label, lambda field: field is not explained and not call.is_passed(field)
+    candidates = label_fields(call.batch, options.label, lambda x: x is not explained and not call.is_passed(x))
+    known = (
+        {MADE_BY_STEP: call.labels}
+        if call.labels is not None
+        else {p: x for p, x in call.batch.tensors.items() if p == call.label_path}
     )
+    if options.label is None and any(task.fits(labels) for task in tasks for labels in known.values()):
+        candidates = known
     task, label_path = _match_labels(tasks, candidates, options, messages)
+    if (
+        isinstance(task, Segmentation)
+        and label_path is None
+        and task.shape == trace.input.shape[1:]
+        and target == "auto"
+    ):
+        messages.warn(
+            "the output is shaped like the input and there are no masks, and it is read as a segmentation. For a "
+            "reconstruction, pass `target=`, a function (output, batch) -> one score per sample."
+        )
     if label_path is None and options.label is not None:
         raise ArgumentError(f"`label={options.label!r}` does not have the form of {task.name} labels. Pass `task=`.")
     if label_path is None and isinstance(target, str) and target == "label":

@@ -13,17 +13,19 @@ from probelight.engine.trees import Path
 from probelight.engine.watching import Squash
 from probelight.messages import Messages, ProbelightError, unknown
 
-CUSTOM_SCORE = "Pass `target=`, a function (output, batch) -> one score per sample"
+CUSTOM_SCORE = (
+    "Pass `target=`, a function (output, batch) -> one score per sample, or a `forward=` that returns logits."
+)
 
 _LOGIT_NAMES = ("logits", "logit", "out", "output", "pred", "preds", "prediction", "predictions", "scores", "probs")
 # After these, a probability is still that probability, in another shape or on another scale.
 _RESHAPING = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Permute", "Transpose", "Alias", "Select"}
-_HARMLESS = _RESHAPING | {"ToCopy", "Clone", "Log", "Exp", "Clamp", "ClampMin", "Add"}
+KEEPS_ORDER = _RESHAPING | {"ToCopy", "Clone", "Log", "Exp", "Clamp", "ClampMin", "Add"}
 
 
 class UnreadableOutputError(ProbelightError):
     def __init__(self, found: str) -> None:
-        super().__init__(f"The model's output cannot be read as class scores: {found}. {CUSTOM_SCORE}.")
+        super().__init__(f"The model's output cannot be read as class scores: {found}. {CUSTOM_SCORE}")
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ def _final_squash(scores: Tensor, squashes: list[Squash]) -> int | None:
             node = squashes[found].input.grad_fn
             continue
         sources = [source for source, _ in node.next_functions if source is not None]
-        node = sources[0] if len(sources) == 1 and operation_name(node) in _HARMLESS else None
+        node = sources[0] if len(sources) == 1 and operation_name(node) in KEEPS_ORDER else None
     return found
 
 

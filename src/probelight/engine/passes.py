@@ -228,7 +228,7 @@ class Passes:
             output, squashes = self.forward(call, inputs)
         with torch.no_grad():
             positions = torch.tensor(self.positions[rows], device=inputs.device)
-            outcome = self.plan.objective.read(output, squashes, call.batch, positions).apply(Tensor.detach)
+            outcome = self.plan.objective.read(output, squashes, call, positions).apply(Tensor.detach)
         outcome = outcome if self._outcome is None else self._outcome.take(rows)
         score = self.plan.objective.score(output, squashes, call.batch, outcome)
         sources = [activations[layer] for layer in layers] + [inputs] * inputs.requires_grad

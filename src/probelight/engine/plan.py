@@ -47,10 +47,10 @@ class Survey:
         objective = find_objective(call, feed.path, layout.grid(traced.input), traced, options, messages)
         self.plan = Plan(feed, layout, objective, traced.ignore_detach, traced.recorder.bytes // TRACED)
 
-        batch = call.batch.take([0] * TRACED)
+        pair = call.take([0] * TRACED)
         positions = torch.zeros(TRACED, dtype=torch.long, device=traced.input.device)
-        outcome = objective.read(traced.output, traced.squashes, batch, positions)
-        self.score: Tensor = objective.score(traced.output, traced.squashes, batch, outcome)
+        outcome = objective.read(traced.output, traced.squashes, pair, positions)
+        self.score: Tensor = objective.score(traced.output, traced.squashes, pair.batch, outcome)
 
         name = call.names_of(feed.path)[0] or "the batch"
         messages.inform(f"explaining {objective.describe()}; input: {name} ({layout.kind}).")

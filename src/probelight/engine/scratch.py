@@ -7,12 +7,14 @@ hold. Weights become detached views, other tensors become copies, and every cont
 import dataclasses
 import inspect
 import operator
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import Dataset, Sampler
 
@@ -46,7 +48,7 @@ class _Scratch:
         self.stand_in(vars(owner), isinstance(owner, nn.Module) or (in_model and not isinstance(owner, Dataset)))
 
     def stand_in(self, value: Any, in_model: bool) -> Any:
-        """What takes the place of `value` in the block. Only tensors, and tuples of them, are replaced."""
+        """What takes the place of `value` in the block. Only tensors, arrays and tuples of them, are replaced."""
         if value is None or isinstance(value, str | int | float):
             return value
         if id(value) in self.seen:
@@ -56,6 +58,8 @@ class _Scratch:
                 self.seen[id(value)] = (value, _stand_in_tensor(value))
                 return self.seen[id(value)][1]
             return value
+        if isinstance(value, np.ndarray) and in_model and not isinstance(value, np.memmap):
+            return self.seen.setdefault(id(value), (value, value.copy()))[1]
         if type(value) is tuple and len(value) <= LONGEST_VISITED:
             items = tuple(self.stand_in(item, in_model) for item in value)
             return value if all(map(operator.is_, items, value)) else items
@@ -64,10 +68,7 @@ class _Scratch:
             self.borrow_container(value, in_model)
         elif isinstance(value, GENERATORS):
             borrow_generator(value, self.seed, self.undo)
-        elif (
-            callable(value) or dataclasses.is_dataclass(value) or isinstance(value, Dataset | Sampler | SimpleNamespace)
-        ):
-            # Modules, transforms and records. Other objects (a Trainer, a queue) may be in use by other threads.
+        elif _is_safe_to_enter(value):
             self.enter(value, in_model)
         return value
 
@@ -80,6 +81,26 @@ class _Scratch:
             stand_in = self.stand_in(item, in_model)
             if stand_in is not item:
                 container[key] = stand_in
+
+
+def _is_safe_to_enter(value: Any) -> bool:
+    """Modules, transforms, records and the user's own helpers. A Trainer or a queue may be in use by other threads."""
+    if callable(value) or dataclasses.is_dataclass(value) or isinstance(value, Dataset | Sampler | SimpleNamespace):
+        return True
+    attributes = getattr(value, "__dict__", {}).values()
+    return _is_users_class(type(value)) and not any(type(x).__module__ in ("threading", "_thread") for x in attributes)
+
+
+def _is_users_class(kind: type) -> bool:
+    def is_library(name: str) -> bool:
+        file = getattr(sys.modules.get(name), "__file__", None) or ""
+        return name.partition(".")[0] in sys.stdlib_module_names or "-packages" in file
+
+    return not any(
+        is_library(base.__module__)
+        for base in kind.__mro__
+        if base.__module__ not in ("abc", "typing") and base is not object
+    )
 
 
 def is_sharded(module: nn.Module) -> bool:

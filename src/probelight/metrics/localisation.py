@@ -62,7 +62,8 @@ class GrabCut(IoU):
     def per_sample(self, maps: Attribution, *others: Any) -> Tensor:
         masks, images = others
         cut = (images if images.dtype == torch.bool else cut_objects(images, maps.heatmap)).float()
-        return super().per_sample(Attribution(cut, cut), masks)
+        overlap = super().per_sample(Attribution(cut, cut), masks)
+        return functional.where_usable(maps.heatmap.cpu(), overlap.where(cut.flatten(1).any(1), 0))  # no cut is a miss
 
 
 def cut_objects(images: Tensor, heatmaps: Tensor) -> Tensor:

@@ -145,23 +145,23 @@ def _heaviest(votes: Tensor, share: float) -> Box:
 
 
 def _is_repeated(images: Tensor, box: Box, classes: Tensor) -> Tensor:
-    """For each image, whether a quarter of its class has nearly the same sharp pattern in the box.
+    """For each image, whether 30% of its class has nearly the same sharp pattern in the box.
 
-    A stamp or a watermark does. A part of a real object varies from sample to sample, or has soft edges. Second
-    differences leave out the smooth picture that shines through a watermark.
+    A stamp or a watermark does. A part of a real object varies from sample to sample, or has soft edges. Only
+    corners are compared, which leaves out straight edges and the smooth picture that shines through a watermark.
     """
     rows, columns = (slice(max(side.start - 1, 0), side.stop + 1) for side in box)
     patches = (images[:, :, rows, columns].float() / (images.max() - images.min())).cpu()
     if min(side.stop - side.start for side in box) < 2 or patches[0, 0].numel() < 20:
         return torch.zeros(len(images), dtype=torch.bool)  # too few pixels to tell
-    edges = [patches.diff(dim=2).diff(dim=3), patches.diff(2, dim=2), patches.diff(2, dim=3)]
-    pattern = torch.cat([edge.flatten(1) for edge in edges], 1)
+    pattern = patches.diff(dim=2).diff(dim=3).flatten(1)
     sizes, alike = pattern.norm(dim=1), classes[:, None] == classes
     distance = (torch.cdist(pattern, pattern) / (sizes[:, None] + sizes)).nan_to_num(1)
     step = torch.maximum(*(patches.diff(dim=axis).abs().amax((1, 2, 3)) for axis in (2, 3)))
     tolerance = 0.2 * (2 * step).clamp(max=1) ** 2
     twins = ((distance < tolerance[:, None]) & alike).sum(1) - 1
-    return torch.ge(twins, (alike.sum(1) // 4).clamp(min=3))
+    corners = (pattern.abs() > step[:, None] / 3).sum(1) / patches.shape[1]
+    return (twins >= (alike.sum(1) * 0.3).clamp(min=3)) & (corners > 1)
 
 
 def _widened(masks: Tensor) -> Tensor:
