@@ -18,7 +18,7 @@ lint: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/dev.installed
+benchmark: .venv/benchmark.installed
 	$(BIN)/python -m benchmarks
 
 $(BIN)/python:

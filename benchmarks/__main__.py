@@ -8,7 +8,18 @@ import warnings
 
 import torch
 
-BENCHMARKS = ["shap_error", "callback"]
+BENCHMARKS = [
+    "shap_error",
+    "callback",
+    "one_pass",
+    "kernel_shap",
+    "drawing",
+    "methods",
+    "models",
+    "training",
+    "ranks",
+    "report",
+]
 
 
 def main():

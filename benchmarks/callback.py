@@ -16,6 +16,8 @@ from probelight.methods import GradientSHAP
 from tests.support.training import Classifier, trainer
 
 CONTENDERS = ["no callback", "probelight", "Captum, in batches of 8", "Captum, in one batch"]
+# The samples at which each reaches an error of 0.2 in `shap_error`, rounded against us.
+EQUAL_ERROR = {"probelight": 88, "Captum, in batches of 8": 720}
 
 
 def validation(device, contender, samples=16, size=224):
@@ -55,4 +57,12 @@ def main(device):
     print_table(
         ["Callback", "Seconds", "Ratio", "Extra peak memory, MB", "Ratio"],
         [[name, time, time / own[0], round(peak), peak / own[1]] for name, (time, peak) in extra.items()],
+    )
+    more = peak_megabytes(validation, device, "probelight", 160) - memory["no callback"]
+    print(f"\nprobelight's extra peak memory at 160 samples: {more:.0f} MB\n")
+    equal = {name: validation(device, name, samples, 128) for name, samples in EQUAL_ERROR.items()}
+    seconds = medians(equal, repeats=1, warm_up=False)
+    print_table(
+        ["At equal SHAP error, 128 px", "Samples", "Seconds", "Ratio"],
+        [[name, EQUAL_ERROR[name], time, time / seconds["probelight"]] for name, time in seconds.items()],
     )

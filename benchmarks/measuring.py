@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import torch
 
 
@@ -48,3 +49,9 @@ def print_table(header, rows):
 
 def relative_error(values, reference):
     return float(((values - reference).flatten(1).norm(dim=1) / reference.flatten(1).norm(dim=1)).mean())
+
+
+def at_error(target, errors, costs):
+    """The cost at which the error reaches the target, interpolated on logarithmic axes."""
+    assert min(errors) < target < max(errors), f"the budgets do not span the target error: {errors}"
+    return float(np.exp(np.interp(-np.log(target), -np.log(np.minimum.accumulate(errors)), np.log(costs))))

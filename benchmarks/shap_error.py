@@ -3,14 +3,16 @@
 from functools import partial
 
 import numpy as np
+import shap
 import torch
 from captum.attr import IntegratedGradients
 
 from benchmarks.captum_callback import captum_shap
-from benchmarks.measuring import print_table, relative_error, timed
-from benchmarks.subjects import labelled_photos, resnet18
+from benchmarks.measuring import at_error, print_table, relative_error, timed
+from benchmarks.subjects import frozen, labelled_photos, resnet18
 from probelight import explain
 from probelight.methods import GradientSHAP
+from tests.support.training import Model
 
 BUDGETS = [16, 32, 64, 128, 256, 512, 1024]
 TARGET_ERROR = 0.2
@@ -23,14 +25,18 @@ def converged(model, images, labels, baselines):
     return torch.stack(each).mean(0)
 
 
-def at_target_error(errors, costs):
-    """Interpolated on logarithmic axes."""
-    assert min(errors) < TARGET_ERROR < max(errors), "the budgets do not span the target error"
-    return float(np.exp(np.interp(-np.log(TARGET_ERROR), -np.log(errors), np.log(costs))))
+def with_shap(model, images, labels, baselines, samples):
+    def one(image, label):
+        explainer = shap.GradientExplainer(
+            Model(lambda m, x: m.net(x)[:, label, None], net=model), baselines, batch_size=16
+        )
+        return torch.tensor(explainer.shap_values(image[None], nsamples=samples, rseed=samples)[..., 0]).to(image)
+
+    return torch.cat([one(image, int(label)) for image, label in zip(images, labels, strict=True)])
 
 
 def main(device):
-    model = resnet18(device)
+    model = frozen(resnet18(device))
     images, labels = labelled_photos(model, 11, 128, device)
     images, labels, baselines = images[:3], labels[:3], images[3:]
     reference = converged(model, images, labels, baselines)
@@ -39,6 +45,7 @@ def main(device):
         "Captum": lambda n: captum_shap(
             model, images, labels, baselines, n, at_once=16 if device.type == "cpu" else 256
         ),
+        "shap": partial(with_shap, model, images, labels, baselines),
     }
     errors, seconds = ({name: [] for name in contenders} for _ in range(2))
     np.random.seed(0)
@@ -49,11 +56,11 @@ def main(device):
             seconds[name].append(time)
     print_table(["Error at samples", *BUDGETS], [[name, *errors[name]] for name in contenders])
     print()
-    needed = {name: at_target_error(errors[name], seconds[name]) for name in contenders}
+    needed = {name: at_error(TARGET_ERROR, errors[name], seconds[name]) for name in contenders}
     print_table(
         [f"To reach {TARGET_ERROR}", "Samples", "Seconds", "Ratio"],
         [
-            [name, round(at_target_error(errors[name], BUDGETS)), time, time / needed["probelight"]]
+            [name, round(at_error(TARGET_ERROR, errors[name], BUDGETS)), time, time / needed["probelight"]]
             for name, time in needed.items()
         ],
     )

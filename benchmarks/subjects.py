@@ -3,6 +3,8 @@
 import timm
 import torch
 
+from benchmarks.shortcuts.images import network
+from examples.digits_on_photos import DigitsOnPhotos
 from tests.support.photos import normalised, photo_crops
 
 
@@ -15,3 +17,40 @@ def labelled_photos(model, count, size, device):
     images = normalised(photo_crops(count, size)[0]).to(device)
     with torch.no_grad():
         return images, torch.cat([model(part).argmax(1) for part in images.split(8)])
+
+
+def frozen(model):
+    """Peers then compute no weight gradients either."""
+    return model.requires_grad_(False)
+
+
+def bare_passes(model, inputs, forwards=0, gradients=0, score=lambda output: output[:, 0]):
+    """This many passes for each sample and nothing else, in the chunks that are fastest here."""
+    chunk = 8 if inputs.device.type == "cpu" and inputs[0].numel() > 10_000 else 256
+
+    def work():
+        for count, with_gradient in ((forwards, False), (gradients, True)):
+            for rows in (torch.arange(count * len(inputs)) % len(inputs)).split(chunk) if count else ():
+                with torch.set_grad_enabled(with_gradient):
+                    part = inputs[rows].requires_grad_(with_gradient)
+                    total = score(model(part)).sum()
+                    if with_gradient:
+                        torch.autograd.grad(total, part)
+
+    return work
+
+
+def digit_reader(device, count):
+    """A small CNN, trained for a few seconds, with some of its images and labels."""
+    torch.manual_seed(0)
+    data, model = DigitsOnPhotos(3000, train=True), network("pool", 3, 48, 10).to(device)
+    images, labels, optimizer = (
+        data.images.to(device),
+        data.targets.to(device),
+        torch.optim.Adam(model.parameters(), 3e-3),
+    )
+    for rows in torch.cat([torch.randperm(3000) for _ in range(4)]).split(32):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
+        optimizer.step()
+    return frozen(model.eval()), images[:count], labels[:count]

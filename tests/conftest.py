@@ -1,4 +1,5 @@
 import os
+import sys
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", WANDB_CONSOLE="off")
 
@@ -20,6 +21,8 @@ def clean_surroundings(tmp_path, monkeypatch):
     torch.manual_seed(0)
     yield
     torch.use_deterministic_algorithms(False)
+    if "wandb" in sys.modules:
+        sys.modules["wandb"].teardown()
 
 
 def pytest_runtest_setup(item):

@@ -34,7 +34,12 @@ def test_the_state_is_small_plain_and_loads_without_probelight():
     checkpoint = saved(ExplanationMonitor(["saliency"], 3000), val=loader(Images(3000), 1000))
     state, encoded = torch.load(checkpoint)["callbacks"]["ExplanationMonitor[xai]"], io.BytesIO()
     torch.save(state, encoded)
-    assert state == {"version": 1, "validations": 1, "fingerprints": {"xai": state["fingerprints"]["xai"]}}
+    assert state == {
+        "version": 1,
+        "validations": 1,
+        "fingerprints": {"xai": state["fingerprints"]["xai"]},
+        "history": None,
+    }
     assert len(encoded.getvalue()) < 2000
     code = f"import sys, torch; sys.modules['probelight'] = None; torch.load({checkpoint!r}, weights_only=True)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -82,7 +82,6 @@ def test_a_finding_is_told_once_everywhere(tmp_path):
     with warned("Epoch 0: predictions depend"):
         fit(detector, model=Fixed(mark), train=data, val=data, max_epochs=3, logger=loggers)
     wandb.finish()
-    wandb.teardown()
     events, (finding,) = read_tensorboard(loggers[0].log_dir), detector.findings
     assert [event.step for event in events.Scalars("xai/shortcut/score")] == [2, 5, 8]
     assert (pixels(events.Images("xai/shortcut/evidence")[0].encoded_image_string) == finding.picture).all()

@@ -154,5 +154,4 @@ def test_hooks_of_wandb_watch_do_not_see_the_probe(tmp_path):
         wandb.finish()
         rows = read_wandb(tmp_path / name)
         counts.append([value for row in rows for key, value in row.items() if key.endswith("0.bias.bins")])
-    wandb.teardown()
     assert counts[0] == counts[1] != []

@@ -2,9 +2,11 @@
 
 from probelight.callbacks.explanation import ExplanationMonitor
 from probelight.callbacks.probe import Probe
+from probelight.callbacks.representation import RepresentationMonitor
 from probelight.callbacks.shortcut import Finding, ShortcutDetector
 from probelight.engine.attribution import Attribution
 from probelight.explaining import explain
+from probelight.history.reading import load_history
 from probelight.messages import ProbelightError, ProbelightWarning
 
 __all__ = [
@@ -14,6 +16,8 @@ __all__ = [
     "Probe",
     "ProbelightError",
     "ProbelightWarning",
+    "RepresentationMonitor",
     "ShortcutDetector",
     "explain",
+    "load_history",
 ]

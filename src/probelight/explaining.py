@@ -20,7 +20,7 @@ from probelight.engine.passes import Passes, completed
 from probelight.engine.plan import Needs, Plan, Survey
 from probelight.engine.rows import padded_cat
 from probelight.engine.tasks import Outcome
-from probelight.messages import Messages, NotApplicableError
+from probelight.messages import ArgumentError, Messages, NotApplicableError
 from probelight.methods.base import Method
 from probelight.methods.registry import MethodSpec, build_methods
 from probelight.metrics.on_model import ModelStatistic
@@ -107,6 +107,15 @@ class Explainer:
             return self._run(call, positions, background, chunker, guard)
         # One image at a time: together, a detector would pad them all to one size and shift their maps.
         return Explanation.concatenate([self._run(call, [at], background, chunker, guard) for at in positions])
+
+    def worst(self, call: Call, count: int, chunker: Chunker) -> list[int]:
+        """The samples with the highest loss, the worst first."""
+        chunker.fit(self.plan.bytes_per_sample, device_of(call.module))
+        passes = Passes(call, range(call.size), None, self.plan, [], chunker, self.seed, self.messages)
+        loss = chunker.attempt(lambda: passes.shared).outcome.loss
+        if loss is None:
+            raise ArgumentError("`Probe(worst=)` needs the labels of a classification or regression. Pass `label=`.")
+        return list(loss.nan_to_num(torch.inf).argsort(descending=True, stable=True)[:count].tolist())
 
     def _run(
         self, call: Call, positions: Sequence[int], background: Call | None, chunker: Chunker, guard: Guard

@@ -35,10 +35,12 @@ class Messages:
     def __init__(self, speaker: str = "probelight", silent: bool = False) -> None:
         self.speaker = speaker
         self.silent = silent
+        self.information: list[str] = []
         self._topics: set[str] = set()
 
     def inform(self, text: str) -> None:
         if self._is_new(text):
+            self.information.append(text)
             self.announce(text)
 
     def announce(self, text: str) -> None:

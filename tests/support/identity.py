@@ -11,9 +11,10 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.loggers import CSVLogger
 from torch._dynamo.utils import counters
 
-from probelight import ExplanationMonitor, ShortcutDetector
+from probelight import ExplanationMonitor, RepresentationMonitor, ShortcutDetector
 from probelight.engine import trees
 from probelight.metrics import Sensitivity
+from probelight.views import ClassImages, Concepts
 from tests.support.methods import ATTENTION, every_method
 from tests.support.training import fit
 
@@ -22,11 +23,14 @@ def all_callbacks(without=ATTENTION, **options):
     """Every callback, with every method."""
     metrics = ["deletion", "infidelity", Sensitivity(2), "randomization"]
     measuring = ExplanationMonitor(["saliency"], 2, metrics=metrics, name="xai/measured", **options)
-    return [
-        ExplanationMonitor(every_method(without), probe=4, **options),
-        ShortcutDetector(samples=48, **options),
-        measuring,
+    views = [
+        "feature_maps",
+        "top_patches",
+        Concepts({"bright": torch.ones(10, 3, 12, 10)}, classes=[0]),
+        ClassImages(steps=2),
     ]
+    others = [ShortcutDetector(samples=48, **options), measuring, RepresentationMonitor(views=views, **options)]
+    return [ExplanationMonitor(every_method(without), probe=4, **options), *others]
 
 
 def outcome(build, callbacks=(), **options):

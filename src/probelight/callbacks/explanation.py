@@ -1,28 +1,31 @@
 """The callback that logs attribution maps."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
+from probelight.callbacks.about import about
 from probelight.callbacks.journal import Journal
-from probelight.callbacks.naming import ClassNames, completed_naming, given_naming
+from probelight.callbacks.options import SharedOptions
 from probelight.callbacks.probe import DEFAULT_SIZE, ProbeSpec, named_probes
 from probelight.callbacks.probing import ProbingCallback, Run
+from probelight.callbacks.shortcut import ShortcutDetector
 from probelight.callbacks.track import Track
 from probelight.engine.attribution import Attribution
-from probelight.engine.call import Call, Forward
-from probelight.engine.chunks import Chunker
-from probelight.engine.layout import Kind
-from probelight.engine.options import Options, Target
+from probelight.engine.call import Call
+from probelight.engine.options import Target
 from probelight.engine.regions import RegionSpec, regions_in
 from probelight.explaining import Explainer, Explanation
+from probelight.history.writing import Archive
 from probelight.messages import ArgumentError, require_count
 from probelight.methods.registry import MethodSpec, build_methods
 from probelight.metrics.functional import is_nonfinite
 from probelight.metrics.summary import MetricSpec, Summary
+from probelight.render.moments import tick
 from probelight.render.scene import Scene
 from probelight.writers.record import Record
 
@@ -30,7 +33,8 @@ from probelight.writers.record import Record
 @dataclass(frozen=True)
 class Share:
     explanation: Explanation | None  # None on a rank that has no sample to explain
-    objects: Tensor | None = None  # masks for the whole probe, from rank zero
+    rows: Sequence[int] = ()
+    objects: Tensor | None = None  # masks for all the samples, from rank zero
 
 
 class ExplanationMonitor(ProbingCallback[Share]):
@@ -41,27 +45,13 @@ class ExplanationMonitor(ProbingCallback[Share]):
         probe: a count of validation samples, a `Probe`, or a mapping of names to those.
         target: "auto" (the label if there is one, else the prediction), "label", "predicted", a class, or a function
             (output, batch) -> one score per sample.
-        forward: a function (module, batch) -> output. By default the model is called as your own step calls it.
-        input: which of several inputs to explain, by name or position.
-        output: which of several outputs holds the scores.
-        label: which field of the batch holds the labels.
-        task: "multiclass", "binary", "multilabel", "regression" or "segmentation", where the labels leave it open.
-        kind: "image", "volume", "signal" or "table", where the input's shape leaves it open.
-        class_names: by default the data set's `classes` or the model's `id2label`.
-        feature_names: of a table's columns. By default the data set's `feature_names`.
-        tokenizer: turns ids into tokens. By default the `tokenizer` of the data set, the collator or the module.
-        mean: with `std`, the normalisation to undo in pictures. By default that of a `Normalize` in the data set.
-        std: see `mean`.
         metrics: statistics on top of the free ones.
         masks: where the objects are, for statistics of localisation: a field of the batch that holds masks or boxes, or
             a function of the batch. By default a field with such a name.
         background: how many validation samples outside the probe SHAP compares with.
-        every_n_validations: the first always runs.
-        chunk_size: samples in one pass. By default as many as fit the memory.
-        sharded: run under `ModelParallelStrategy`, where a failure on one rank cannot be contained.
-        on_error: "warn" goes on training after a fault, and "raise" stops with its traceback.
-        name: the prefix of every logged key.
-        seed: for the choice of samples and for every random draw.
+        save_dir: keep the raw maps here, for `load_history` and `probelight report`.
+        keep: how many runs `save_dir` holds at most: the first and the latest ones. By default all.
+        options: those that all callbacks share.
 
     Attributes:
         latest: the maps of the last run by method, on the CPU. With named probes the keys are like "hard/gradcam".
@@ -73,60 +63,44 @@ class ExplanationMonitor(ProbingCallback[Share]):
         probe: ProbeSpec = DEFAULT_SIZE,
         *,
         target: Target = "auto",
-        forward: Forward | None = None,
-        input: str | int | None = None,
-        output: str | int | None = None,
-        label: str | int | None = None,
-        task: str | None = None,
-        kind: Kind | None = None,
-        class_names: ClassNames | None = None,
-        feature_names: Sequence[str] | None = None,
-        tokenizer: Any = None,
-        mean: Sequence[float] | float | None = None,
-        std: Sequence[float] | float | None = None,
         metrics: MetricSpec | Sequence[MetricSpec] | None = None,
         masks: RegionSpec | None = None,
         background: int = 8,
-        every_n_validations: int = 1,
-        chunk_size: int | None = None,
-        sharded: bool = False,
-        on_error: Literal["warn", "raise"] = "warn",
-        name: str = "xai",
-        seed: int = 0,
+        save_dir: str | os.PathLike[str] | None = None,
+        keep: int | None = None,
+        **options: Unpack[SharedOptions],
     ) -> None:
-        self.methods = build_methods(methods)
-        self.options = Options(target, input, output, label, task, kind, chunk_size, seed)
-        probes = named_probes(probe)
+        self.methods, probes = build_methods(methods), named_probes(probe)
         for method in self.methods:
             if method.name in probes:
                 raise ArgumentError(f"A probe and a method are both named {method.name!r}. Rename one of them.")
-        require_count("background", background)
-        super().__init__(
-            probes,
-            background=background if any(method.uses_background for method in self.methods) else 0,
-            forward=forward,
-            label=label,
-            every_n_validations=every_n_validations,
-            sharded=sharded,
-            on_error=on_error,
-            name=name,
-            seed=seed,
-        )
+        if keep is not None and save_dir is None:
+            raise ArgumentError("`keep` bounds what `save_dir` holds. Pass `save_dir=` too.")
+        self._background_size = require_count("background", background) * any(m.uses_background for m in self.methods)
+        super().__init__(probes, target, self._background_size, **options)
         self.latest: dict[str, Attribution] = {}
         self._methods_are_default = methods is None
-        self._naming = given_naming(class_names, feature_names, tokenizer, mean, std)
-        self._summary = Summary(metrics)
-        self._masks = masks
-        self._chunker = Chunker(chunk_size, lockstep=sharded)
+        self._summary, self._masks = Summary(metrics), masks
+        self._archive = None if save_dir is None else Archive(save_dir, keep, self.messages)
         self._journals: dict[str, Journal] = {}
+        self._scenes: dict[str, Scene] = {}
+        self._about = ""
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """A wrong layer name is refused now, even if the first samples come only after an epoch."""
         for method in self.methods:
             method.check(pl_module)
 
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        """By now a detector has run, wherever it stands among the callbacks."""
+        detectors = [one for one in trainer.callbacks if isinstance(one, ShortcutDetector) and not one.private]
+        findings = [(str(found), found.picture) for detector in detectors for found in detector.findings]
+        if self._archive is not None and trainer.is_global_zero and not self.private:
+            with self.faults.guard("Saving the findings"):
+                self._archive.save_findings(findings)
+
     def run(self, trainer: Any, module: Any, before_training: bool = False) -> None:
-        self.latest = {}
+        self.latest, self._scenes = {}, {}
         super().run(trainer, module, before_training)
 
     def measure(self, run: Run, call: Call) -> Share:
@@ -134,67 +108,105 @@ class ExplanationMonitor(ProbingCallback[Share]):
         probe = call.take(range(size))
         if track.plan is None:
             with run.ranks.alone():
-                explainer = Explainer.prepare(
-                    probe, self.methods, self.options, self.messages, self._methods_are_default, self.faults.guard
-                )
+                optional, guard = self._methods_are_default, self.faults.guard
+                explainer = Explainer.prepare(probe, self.methods, self.options, self.messages, optional, guard)
             track.plan = replace(explainer, statistics=self._summary.on_model)
-        rows = run.ranks.share(size)
+        chosen = (
+            list(range(size)) if track.probe.worst is None else track.plan.worst(probe, track.probe.worst, self.chunker)
+        )
+        rows = [chosen[place] for place in run.ranks.share(len(chosen))]
         if not rows:
             return Share(None)
-        explanation = track.plan.run(probe, rows, self._background(call, size), self._chunker, self.faults.guard)
-        if self._chunker.ran_out:
-            self.faults.note(
-                "memory",
-                f"memory ran out, so passes now take {self._chunker.size} samples at a time. The maps are the same. "
-                "Pass `chunk_size=` to start from there.",
-            )
+        explanation = track.plan.run(probe, rows, self._background(call, size), self.chunker, self.faults.guard)
         objects = None
         if run.ranks.rank == 0 and (self._summary.wants("masks") or self._masks is not None):
             with self.faults.guard("Reading the masks"):
                 grid = tuple(next(iter(explanation.attributions.values())).heatmap.shape[1:])
                 objects = regions_in(probe.batch, self._masks, grid, "masks")
-        return Share(explanation.cpu(), objects)
+        return Share(explanation.cpu(), rows, objects)
 
-    def report(self, run: Run, parts: list[Share], record: Record) -> None:
-        track = run.track
+    def report(self, run: Run, parts: list[Share]) -> None:
+        track, rows = run.track, [row for part in parts for row in part.rows]
         explanation = Explanation.concatenate([part.explanation for part in parts if part.explanation])
-        index = None if run.samples.index is None else torch.tensor(run.samples.index)
-        maps = {name: replace(found, index=index) for name, found in explanation.attributions.items()}
+        index = None if run.samples.index is None else [run.samples.index[row] for row in rows]
+        found_at = None if index is None else torch.tensor(index)
+        maps = {name: replace(found, index=found_at) for name, found in explanation.attributions.items()}
         self.latest |= {f"{track.name}/{name}".lstrip("/"): found for name, found in maps.items()}
         if run.ranks.rank != 0 or not maps:
             return
-        naming = completed_naming(self._naming, run.loader, run.trainer.lightning_module, run.trainer.datamodule)
-        mask = next(iter(maps.values())).mask
-        scene = Scene(explanation.inputs, mask, track.plan.plan.layout, explanation.outcome, run.samples.index, naming)
-        self._journals.setdefault(track.prefix, Journal(track.prefix, self._summary)).add(
-            scene, maps, parts[0].objects, record
+        mask, layout = next(iter(maps.values())).mask, track.plan.plan.layout
+        self._scenes[track.name] = scene = Scene(
+            explanation.inputs, mask, layout, explanation.outcome, index, self.naming_for(run)
         )
+        self._remark_on(scene, maps)
+        objects = parts[0].objects
+        self._journal(run, scene).add(scene, maps, None if objects is None else objects[rows], run.record)
+
+    def write(self, trainer: Any, record: Record) -> None:
+        card = about(self.messages.information, self._scenes)
+        if card != self._about:
+            record.texts[f"{self._prefix}/about"] = self._about = card
+        super().write(trainer, record)
+        if self._archive is not None:
+            with self.faults.guard(f"Saving to {self._archive.path}"):
+                scenes, maps = ({}, {}) if self.private else (self._scenes, self.latest)
+                self._archive.save(record.stage, record.epoch, record.step, record.scalars, scenes, maps)
+
+    def begin(self) -> None:
+        self._about = ""
+        if self._archive is not None:
+            self._archive.begin()
+
+    def forget(self, track: Track) -> None:
+        self._journals.pop(track.prefix, None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"history": None if self._archive is None else self._archive.run_id}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if self._archive is not None and state["history"] is not None:
+            self._archive.begin(state["history"])
+
+    def _journal(self, run: Run, scene: Scene) -> Journal:
+        track = run.track
+        if track.prefix not in self._journals:
+            journal = self._journals[track.prefix] = Journal(
+                track.prefix, self._summary, track.probe.worst is None, not self.private
+            )
+            if self._archive is not None and run.record.stage == "before" and journal.follows:
+                with self.faults.guard("Reading the earlier maps for the timeline"):
+                    for entry in self._archive.earlier(track.name, scene, run.record.step):
+                        journal.remember(
+                            entry.scene(track.name),
+                            entry.heatmaps(track.name),
+                            tick(entry.stage, entry.epoch, entry.step),
+                        )
+        return self._journals[track.prefix]
+
+    def _remark_on(self, scene: Scene, maps: dict[str, Attribution]) -> None:
+        kind, naming = scene.layout.kind, scene.naming
         if any(is_nonfinite(found.heatmap).any() for found in maps.values()):
             self.faults.note(
                 "not finite",
                 "some maps are not finite. They are labelled and left out of the statistics. The model has probably "
                 "diverged: check the loss and the inputs, and lower the learning rate.",
             )
-        if scene.layout.kind == "text" and naming.tokens is None:
+        if kind == "text" and naming.tokens is None:
             self.messages.inform("no tokenizer was found, so pictures show token ids. Pass `tokenizer=`.")
-        if scene.layout.kind == "table" and naming.features and len(naming.features) != scene.inputs.shape[-1]:
+        if kind == "table" and naming.features and len(naming.features) != scene.inputs.shape[-1]:
             self.messages.warn(
                 f"there are {len(naming.features)} feature names for {scene.inputs.shape[-1]} columns, so the columns "
                 "are numbered. Pass `feature_names=` with a name for each."
             )
 
-    def forget(self, track: Track) -> None:
-        self._journals.pop(track.prefix, None)
-
     def _background(self, call: Call, size: int) -> Call | None:
         if call.size > size:
             return call.take(range(size, call.size))
-        request = next(iter(self.requests.values()))
-        if not request.background:
+        if not self._background_size:
             return None
         if size == 1:
             self.messages.inform("there are no samples outside the probe to compare with, so the baseline is zeros.")
             return None
         self.messages.inform("there are no like samples outside the probe, so its own samples are the background.")
-        count = min(size, request.background)
+        count = min(size, self._background_size)
         return call.take([row * size // count for row in range(count)])

@@ -10,6 +10,7 @@ from probelight.messages import ArgumentError, require_count
 from probelight.methods.base import checked_name
 
 DEFAULT_SIZE = 16
+WORST_AMONG = 512
 
 
 class Probe:
@@ -19,11 +20,18 @@ class Probe:
         size: this many validation samples, spread over the classes.
         indices: these samples of the validation data set.
         batch: a batch of your own, in the form that the validation loader yields.
+        worst: at each run, this many samples with the worst loss among `size`, which is then 512 by default.
         loader: which of several validation loaders the samples, and SHAP's background, come from.
     """
 
     def __init__(
-        self, size: int | None = None, *, indices: Iterable[int] | None = None, batch: Any = None, loader: int = 0
+        self,
+        size: int | None = None,
+        *,
+        indices: Iterable[int] | None = None,
+        batch: Any = None,
+        worst: int | None = None,
+        loader: int = 0,
     ) -> None:
         if sum(given is not None for given in (size, indices, batch)) > 1:
             raise ArgumentError("A Probe takes one of `size`, `indices` and `batch`, not several.")
@@ -37,7 +45,8 @@ class Probe:
             size = self.batch.size
         if size == 0:
             raise ArgumentError("The probe is empty. Give `size`, `indices` or `batch` at least one sample.")
-        self.size = require_count("size", DEFAULT_SIZE if size is None else size)
+        self.worst = None if worst is None else require_count("worst", worst)
+        self.size = require_count("size", (WORST_AMONG if worst else DEFAULT_SIZE) if size is None else size)
 
     @property
     def is_explicit(self) -> bool:
@@ -50,13 +59,13 @@ ProbeSpec = int | Probe | Mapping[str, int | Probe]
 def named_probes(spec: ProbeSpec) -> dict[str, Probe]:
     """A single probe has the name ""."""
     if not isinstance(spec, Mapping):
-        return {"": _as_probe(spec)}
+        return {"": as_probe(spec)}
     if not spec:
         raise ArgumentError("`probe` is an empty mapping. Give it at least one named probe.")
-    return {checked_name("A probe's name", name): _as_probe(probe) for name, probe in spec.items()}
+    return {checked_name("A probe's name", name): as_probe(probe) for name, probe in spec.items()}
 
 
-def _as_probe(spec: object) -> Probe:
+def as_probe(spec: object) -> Probe:
     if not isinstance(spec, int | Probe):
         raise ArgumentError(
             f"`probe` takes a count, a Probe or a mapping of names to those, not a {type(spec).__name__}. "

@@ -1,7 +1,7 @@
 """The steps of a run that every callback shares: take the samples, measure them in isolation, gather, write."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -10,22 +10,34 @@ import torch
 from probelight.callbacks.faults import Faults
 from probelight.callbacks.loaders import loaders_of, step_of
 from probelight.callbacks.monitors import publish
+from probelight.callbacks.naming import ClassNames, completed_naming, given_naming
 from probelight.callbacks.probe import Probe
+from probelight.callbacks.progress import showing_progress
 from probelight.callbacks.ranks import Ranks, why_unsupported
 from probelight.callbacks.route import by_signature, find_route
 from probelight.callbacks.samples import Request, Samples
 from probelight.callbacks.sandbox import as_step_gets_it, precision, sandbox
-from probelight.callbacks.schedule import ScheduledCallback, has_validation, loaders_in
+from probelight.callbacks.schedule import ScheduledCallback, has_validation, loaders_in, new_record
 from probelight.callbacks.track import Track
 from probelight.engine.call import Call, Forward
+from probelight.engine.chunks import Chunker
+from probelight.engine.isolation import device_of
+from probelight.engine.layout import Kind
+from probelight.engine.options import Options, Target
+from probelight.engine.passes import Passes
+from probelight.engine.plan import Plan
 from probelight.messages import ArgumentError, unknown
 from probelight.methods.base import checked_name
+from probelight.render.scene import Naming
 from probelight.writers.record import Record
 from probelight.writers.routing import writers_for
 
 Part = TypeVar("Part")
 
 STATE_VERSION = 1
+RAN_OUT = (
+    "memory ran out, so passes now take {} samples at a time, with the same results. Pass `chunk_size=` to start there."
+)
 SECTIONS = ("shortcut", "representation")
 
 
@@ -38,7 +50,7 @@ class Run:
     track: Track
     loader: Any
     samples: Samples
-    before_training: bool
+    record: Record  # rank zero's is written
 
 
 class ProbingCallback(ScheduledCallback, Generic[Part]):
@@ -49,26 +61,43 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
     def __init__(
         self,
         probes: Mapping[str, Probe],
-        *,
-        background: int,
-        forward: Forward | None,
-        label: str | int | None,
-        every_n_validations: int,
-        sharded: bool,
-        on_error: Literal["warn", "raise"],
-        name: str,
-        seed: int,
+        target: Target = "auto",
+        background: int = 0,
         fresh: bool = False,
+        /,
+        *,
+        forward: Forward | None = None,
+        input: str | int | None = None,
+        output: str | int | None = None,
+        label: str | int | None = None,
+        task: str | None = None,
+        kind: Kind | None = None,
+        class_names: ClassNames | None = None,
+        feature_names: Sequence[str] | None = None,
+        tokenizer: Any = None,
+        mean: Sequence[float] | float | None = None,
+        std: Sequence[float] | float | None = None,
+        every_n_validations: int = 1,
+        time_budget: float | None = None,
+        chunk_size: int | None = None,
+        private: bool = False,
+        sharded: bool = False,
+        on_error: Literal["warn", "raise"] = "warn",
+        name: str = "xai",
+        seed: int = 0,
     ) -> None:
         for part in name.split("/") if isinstance(name, str) else [name]:
             checked_name("`name`", part)
-        super().__init__(name, every_n_validations)
+        super().__init__(name, every_n_validations, time_budget)
         if on_error not in ("warn", "raise"):
             raise unknown("`on_error`", str(on_error), ("warn", "raise"))
         if forward is not None and not callable(forward):
             raise ArgumentError(f"`forward` must be a function (module, batch) -> output, not {forward!r}.")
+        self.options = Options(target, input, output, label, task, kind, chunk_size, seed)
         self.requests = {key: Request(probe, background, label, seed, fresh) for key, probe in probes.items()}
-        self.forward, self.sharded, self.seed = forward, sharded, seed
+        self.forward, self.private, self.sharded, self.seed = forward, private, sharded, seed
+        self.naming = given_naming(class_names, feature_names, tokenizer, mean, std)
+        self.chunker = Chunker(chunk_size, lockstep=sharded)
         self.faults = Faults(self.messages, raise_all=on_error == "raise")
         self._tracks: list[Track] = []
         self._published: set[str] = set()
@@ -78,14 +107,17 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
         """Runs in isolation, on every rank. `call` holds the probe and then the background."""
         raise NotImplementedError
 
-    def report(self, run: Run, parts: list[Part], record: Record) -> None:
-        """Runs on every rank. Rank zero's record is written."""
+    def report(self, run: Run, parts: list[Part]) -> None:
+        """Runs on every rank, and fills in the run's record."""
         raise NotImplementedError
 
     def owns(self, key: str) -> bool:
         rest = key.removeprefix(f"{self.name}/")
         section = rest.removeprefix("test/").partition("/")[0]
         return rest != key and (section if section in SECTIONS else "") == self.section
+
+    def begin(self) -> None:
+        """A new training begins."""
 
     def forget(self, track: Track) -> None:
         """The probe has changed, so earlier runs cannot be compared with later ones."""
@@ -99,7 +131,8 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
             self.messages.warn(f"switched off. {reason}")
         self._prefix = "/".join(filter(None, [self.name, "test" if stage == "test" else "", self.section]))
         self._tracks = [Track(self._prefix, key, request) for key, request in self.requests.items()]
-        if stage == "fit":  # a checkpoint's state is loaded after this
+        if stage == "fit" and not trainer.global_step:  # a checkpoint's state is loaded after this
+            self.begin()
             self.validations, self._fingerprints = 0, {}
             for track in self._tracks:
                 self.forget(track)
@@ -128,41 +161,46 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
 
     def run(self, trainer: Any, module: Any, before_training: bool = False) -> None:
         started = time.perf_counter()
-        ranks, record = Ranks(trainer), _new_record(trainer, before_training)
-        with torch.inference_mode(False):
+        ranks, record = Ranks(trainer), new_record(trainer, before_training)
+        with torch.inference_mode(False), showing_progress(trainer, self.chunker, self.messages.speaker):
             loaders = []
             with self.faults.guard("Taking the probe"):
                 loaders = loaders_of(trainer, module, self.seed)
             for track in self._tracks:
-                self._run_track(trainer, module, ranks, track, loaders, record, before_training)
-            if ranks.rank == 0 and record.scalars:
+                if samples := self._take_samples(ranks, track, loaders):
+                    self._run_track(Run(trainer, ranks, track, track.loader_among(loaders), samples, record), module)
+            if self.chunker.ran_out:
+                self.faults.note("memory", RAN_OUT.format(self.chunker.size))
+            if ranks.rank == 0 and not record.is_empty:
                 record.scalars[f"{self._prefix}/seconds"] = time.perf_counter() - started
-                for destination, write in writers_for(trainer.loggers, trainer.default_root_dir):
-                    with self.faults.guard(f"Writing to {destination}"):
-                        write(record)
+                self.write(trainer, record)
             results = [result for result in ranks.gather((record.scalars, self.faults.found)) if result]
-            self.faults.settle([fault for _, faults in results for fault in faults])
-            if not before_training:
-                publish(trainer, self.owns, self._published, results[0][0], self.messages)
+        self.faults.settle([fault for _, faults in results for fault in faults])
+        if not before_training:
+            publish(trainer, self.owns, self._published, results[0][0], self.messages)
 
-    def _run_track(
-        self,
-        trainer: Any,
-        module: Any,
-        ranks: Ranks,
-        track: Track,
-        loaders: list[Any],
-        record: Record,
-        before_training: bool,
-    ) -> None:
+    def write(self, trainer: Any, record: Record) -> None:
+        for destination, write in writers_for(trainer.loggers, trainer.default_root_dir):
+            with self.faults.guard(f"Writing to {destination}"):
+                write(record.aggregates() if self.private else record)
+
+    def naming_for(self, run: Run) -> Naming:
+        return completed_naming(self.naming, run.loader, run.trainer.lightning_module, run.trainer.datamodule)
+
+    def passes_for(self, call: Call, plan: Plan, seed: int) -> Passes:
+        """Over all the samples of `call`, on this rank."""
+        self.chunker.fit(plan.bytes_per_sample, device_of(call.module))
+        return Passes(call, range(call.size), None, plan, [], self.chunker, seed, self.messages)
+
+    def _take_samples(self, ranks: Ranks, track: Track, loaders: list[Any]) -> Samples | None:
         samples = None
         if ranks.rank == 0:
             with self.faults.guard("Taking the probe"):
                 samples = track.read(loaders, self.validations)
-        samples = ranks.from_first(samples, self.faults)
-        if samples is None:
-            return
-        run = Run(trainer, ranks, track, track.loader_among(loaders), samples, before_training)
+        return ranks.from_first(samples, self.faults)
+
+    def _run_track(self, run: Run, module: Any) -> None:
+        trainer, ranks, track, samples = run.trainer, run.ranks, run.track, run.samples
         part = None
         with self.faults.guard(f"The run{track.label}"), sandbox(trainer, module, self.seed):
             batch = as_step_gets_it(trainer, module, samples, track.probe.loader)
@@ -175,7 +213,7 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
             track.start_afresh()
             return
         with self.faults.guard(f"Reporting{track.label}"):
-            self.report(run, [part for part in parts if part is not None], record)
+            self.report(run, [part for part in parts if part is not None])
 
     def _call(self, run: Run, module: Any, batch: Any) -> Call:
         track = run.track
@@ -220,16 +258,3 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
 
     def restore(self, state: dict[str, Any]) -> None:
         """Takes back what a subclass added to `state_dict`."""
-
-
-def _new_record(trainer: Any, before_training: bool) -> Record:
-    # Lightning logs the user's metrics at this count, which differs from `global_step`.
-    step = getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
-    when = f"Epoch {trainer.current_epoch}, step {step}"
-    if before_training:
-        when = f"Resumed at step {step}" if step else "Before training"
-    elif trainer.state.fn != "fit":
-        when = f"{'Test' if trainer.testing else 'Validation'} at step {step}"
-    return Record(
-        step, trainer.current_epoch, when, "start" if before_training and not step else str(trainer.current_epoch)
-    )

@@ -1,12 +1,15 @@
 """When a callback runs. It knows nothing of what a run does."""
 
+import time
 from typing import Any
 
 from probelight.callbacks.monitors import watchers_of
 from probelight.callbacks.packages import Callback, defines
+from probelight.callbacks.ranks import Ranks
 from probelight.callbacks.selection import is_indexable
 from probelight.engine.isolation import is_unbuilt
-from probelight.messages import Messages, require_count
+from probelight.messages import ArgumentError, Messages, require_count, require_size
+from probelight.writers.record import Record
 
 
 class ScheduledCallback(Callback):
@@ -17,9 +20,13 @@ class ScheduledCallback(Callback):
     where samples have to be copied out of the batches.
     """
 
-    def __init__(self, name: str, every_n_validations: int) -> None:
+    def __init__(self, name: str, every_n_validations: int, time_budget: float | None) -> None:
         self.name = name
         self.every_n_validations = require_count("every_n_validations", every_n_validations)
+        if time_budget is not None and not 0 < require_size("time_budget", time_budget) <= 1:
+            raise ArgumentError(f"`time_budget` is a fraction of the training time, such as 0.05, not {time_budget!r}.")
+        self.time_budget = time_budget
+        self._began = self._spent = self._last_cost = 0.0
         self.messages = Messages(f"{type(self).__name__}[{name}]" if name != "xai" else type(self).__name__)
         self.enabled = True
         self.validations = 0
@@ -36,8 +43,9 @@ class ScheduledCallback(Callback):
         """Sees each batch of a validation or test before the step can edit it."""
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._began, self._spent = time.perf_counter(), 0.0
         if self.enabled and not is_unbuilt(pl_module):
-            self.run(trainer, pl_module, before_training=True)
+            self._timed_run(trainer, pl_module, before_training=True)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._due = not has_validation(trainer) and self._take_turn(trainer)
@@ -78,7 +86,7 @@ class ScheduledCallback(Callback):
         if not self.enabled or trainer.state.fn != "fit":
             return self.enabled
         self.validations += 1
-        if (self.validations - 1) % self.every_n_validations == 0:
+        if (self.validations - 1) % self.every_n_validations == 0 and self._fits_budget(trainer):
             return True
         watchers = watchers_of(trainer, self.owns)
         if watchers:
@@ -88,7 +96,25 @@ class ScheduledCallback(Callback):
     def _run_if_due(self, trainer: Any, module: Any) -> None:
         if self._due:
             self._due = False
-            self.run(trainer, module)
+            self._timed_run(trainer, module)
+
+    def _timed_run(self, trainer: Any, module: Any, before_training: bool = False) -> None:
+        started = time.perf_counter()
+        self.run(trainer, module, before_training)
+        self._last_cost = time.perf_counter() - started
+        self._spent += self._last_cost
+
+    def _fits_budget(self, trainer: Any) -> bool:
+        if self.time_budget is None or self.validations == 1:
+            return True
+        training = time.perf_counter() - self._began - self._spent
+        # By rank zero's clock: ranks that disagreed would wait for each other for ever.
+        fits = bool(Ranks(trainer).from_first(self._spent + self._last_cost <= self.time_budget * training))
+        if not fits:
+            self.messages.inform(
+                f"some validations are skipped, to stay within {self.time_budget:.1%} of the training time."
+            )
+        return fits
 
 
 def loaders_in(combined: Any) -> list[Any]:
@@ -99,3 +125,9 @@ def loaders_in(combined: Any) -> list[Any]:
 
 def has_validation(trainer: Any) -> bool:
     return bool(trainer.enable_validation) and defines(trainer.lightning_module, "validation_step")
+
+
+def new_record(trainer: Any, before_training: bool) -> Record:
+    # Lightning logs the user's metrics at this count, which differs from `global_step`.
+    step = getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
+    return Record(step, trainer.current_epoch, "before" if before_training else trainer.state.fn.value)

@@ -3,31 +3,28 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Unpack
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from probelight.callbacks.naming import ClassNames, completed_naming, given_naming
+from probelight.callbacks.options import SharedOptions
 from probelight.callbacks.probe import Probe
 from probelight.callbacks.probing import ProbingCallback, Run
 from probelight.engine.attribution import Attribution
-from probelight.engine.call import Call, Forward
-from probelight.engine.chunks import Chunker
+from probelight.engine.call import Call
 from probelight.engine.inputs import ImageList
-from probelight.engine.layout import Kind
-from probelight.engine.options import Options
 from probelight.engine.passes import Passes
 from probelight.engine.plan import Plan, Survey
 from probelight.engine.regions import RegionSpec, regions_in
 from probelight.engine.tasks import Multiclass
 from probelight.messages import ArgumentError, ProbelightError, require_count, unknown
-from probelight.render.scene import Naming, Scene
+from probelight.render.scene import Scene
 from probelight.render.sheets import Sheets
 from probelight.render.tables import feature_names
 from probelight.shortcuts.inquiry import Verdict, inquire
-from probelight.writers.record import Picture, Record
+from probelight.writers.record import Picture
 
 FEWEST_SAMPLES = 24
 MOST_FINDINGS = 12
@@ -82,8 +79,7 @@ class ShortcutDetector(ProbingCallback[Share]):
         samples: how many fresh validation samples each run takes.
         stop: end training at the first finding.
         loader: which of several validation loaders the samples come from.
-
-    The other arguments are those of `ExplanationMonitor`.
+        options: those that all callbacks share.
 
     Attributes:
         findings: one for each region that has alerted.
@@ -98,46 +94,15 @@ class ShortcutDetector(ProbingCallback[Share]):
         samples: int = 256,
         stop: bool = False,
         loader: int = 0,
-        forward: Forward | None = None,
-        input: str | int | None = None,
-        output: str | int | None = None,
-        label: str | int | None = None,
-        task: str | None = None,
-        kind: Kind | None = None,
-        class_names: ClassNames | None = None,
-        feature_names: Sequence[str] | None = None,
-        tokenizer: Any = None,
-        mean: Sequence[float] | float | None = None,
-        std: Sequence[float] | float | None = None,
-        every_n_validations: int = 1,
-        chunk_size: int | None = None,
-        sharded: bool = False,
-        on_error: Literal["warn", "raise"] = "warn",
-        name: str = "xai",
-        seed: int = 0,
+        **options: Unpack[SharedOptions],
     ) -> None:
-        super().__init__(
-            {"": Probe(require_count("samples", samples, FEWEST_SAMPLES, 8192), loader=loader)},
-            background=0,
-            forward=forward,
-            label=label,
-            every_n_validations=every_n_validations,
-            sharded=sharded,
-            on_error=on_error,
-            name=name,
-            seed=seed,
-            fresh=True,
-        )
+        probe = Probe(require_count("samples", samples, FEWEST_SAMPLES, 8192), loader=loader)
+        super().__init__({"": probe}, "auto", 0, True, **options)
         self.expected, self.stop = expected, stop
-        self.options = Options("auto", input, output, label, task, kind, chunk_size, seed)
         self.findings: list[Finding] = []
-        self._naming = given_naming(class_names, feature_names, tokenizer, mean, std)
-        self._chunker = Chunker(chunk_size, lockstep=sharded)
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        if stage == "fit":
-            self.findings = []
+    def begin(self) -> None:
+        self.findings = []
 
     def measure(self, run: Run, call: Call) -> Share:
         track = run.track
@@ -145,23 +110,20 @@ class ShortcutDetector(ProbingCallback[Share]):
             with run.ranks.alone():
                 track.plan = self._plan(call)
         plan = track.plan
-        if run.ranks.rank != 0 and not run.ranks.sharded:
+        if not run.ranks.works_alone:
             return Share(None)  # each step of an inquiry needs the whole of the one before
-        passes = Passes(
-            call, range(call.size), None, plan, [], self._chunker, self.seed + self.validations, self.messages
-        )
-        naming = self._naming_for(run)
+        passes = self.passes_for(call, plan, self.seed + self.validations)
+        naming = self.naming_for(run)
         columns = feature_names(naming, plan.layout.grid(passes.inputs)[0])
         tokens = naming.tokens or (lambda ids: [str(number) for number in ids])
         expected = self._expected(passes, columns, tokens)
-        if run.before_training:  # the arguments have been checked, and there is nothing yet to accuse
+        if run.record.stage == "before":  # the arguments have been checked, and there is nothing yet to accuse
             return Share(None)
-        self._chunker.fit(plan.bytes_per_sample, passes.inputs.device)
-        return Share(self._chunker.attempt(partial(inquire, passes, plan.objective.task, expected, columns, tokens)))
+        return Share(self.chunker.attempt(partial(inquire, passes, plan.objective.task, expected, columns, tokens)))
 
-    def report(self, run: Run, parts: list[Share], record: Record) -> None:
-        verdict, prefix = parts[0].verdict, run.track.prefix
-        if run.before_training:
+    def report(self, run: Run, parts: list[Share]) -> None:
+        verdict, prefix, record = parts[0].verdict, run.track.prefix, run.record
+        if run.record.stage == "before":
             return
         record.scalars[f"{prefix}/score"] = 0.0 if verdict is None else verdict.effect
         if verdict is None or not verdict.alerts:
@@ -186,7 +148,8 @@ class ShortcutDetector(ProbingCallback[Share]):
             self.faults.note(str(finding), str(finding))
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"findings": [asdict(replace(found, picture=None)) for found in self.findings]}
+        findings = [] if self.private else self.findings  # they may quote tokens
+        return super().state_dict() | {"findings": [asdict(replace(found, picture=None)) for found in findings]}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.findings = [Finding(**found) for found in state["findings"]]
@@ -220,7 +183,7 @@ class ShortcutDetector(ProbingCallback[Share]):
             ids = passes.call.arguments.fields[passes.plan.feed.path].cpu()
             present = ids.unique().tolist()
             if (
-                self._naming.tokens is None
+                self.naming.tokens is None
                 and tokens(present) == list(map(str, present))
                 and any(isinstance(x, str) for x in wanted)
             ):
@@ -238,14 +201,11 @@ class ShortcutDetector(ProbingCallback[Share]):
                 raise unknown("`expected` column", str(column), columns)
         return torch.tensor([[number in wanted or name in wanted for number, name in enumerate(columns)]])
 
-    def _naming_for(self, run: Run) -> Naming:
-        return completed_naming(self._naming, run.loader, run.trainer.lightning_module, run.trainer.datamodule)
-
     def _picture(self, run: Run, verdict: Verdict, when: str) -> Image.Image:
         evidence, index = verdict.evidence, run.samples.index or range(run.samples.size)
         names = [f"{index[row]}{' swapped' * (place % 2)}" for place, row in enumerate(evidence.rows)]
         scene = Scene(
-            evidence.inputs, evidence.mask, run.track.plan.layout, evidence.outcome, names, self._naming_for(run)
+            evidence.inputs, evidence.mask, run.track.plan.layout, evidence.outcome, names, self.naming_for(run)
         )
         subtitle = f"Swapping it removes {verdict.effect:.0%} ± {verdict.margin:.0%} of the right class's probability."
         maps = {"region": Attribution(evidence.marks, evidence.marks)}

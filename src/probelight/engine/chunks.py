@@ -22,9 +22,15 @@ class Chunker:
         self.size = size or 1
         self.ran_out = False
         self.in_use = 0  # samples in the current chunk, which may be fewer than `size`
+        self.on_chunk: Callable[[int], object] | None = None
+        self.last_total: int | None = None  # samples in all the chunks of the last run
         self._given = size
         self._limit = size or LARGEST_CHUNK
         self._lockstep = lockstep  # ranks that share a model must make the same passes, whatever their memory
+
+    def advance(self, samples: int) -> None:
+        if self.on_chunk is not None:
+            self.on_chunk(samples)
 
     def fit(self, bytes_per_sample: int, device: torch.device) -> None:
         budget = HOST_BUDGET

@@ -97,6 +97,7 @@ class Passes:
         for row in range(0, samples, rows):
             for draw in range(0, draws, step):
                 yield slice(row, min(row + rows, samples)), slice(draw, min(draw + step, draws))
+                self.chunker.advance((min(row + rows, samples) - row) * (min(draw + step, draws) - draw))
 
     def scores(self, inputs: Tensor, rows: slice) -> Tensor:
         """The scores of changed versions of the samples `rows`: `(draws, rows, ...)` in, `(draws, rows)` out."""
@@ -160,7 +161,7 @@ class Passes:
         gradients = torch.autograd.grad(scores, sources, seed, materialize_grads=True)
         return [widened(gradient) / HALF_PRECISION_SCALE if half else widened(gradient) for gradient in gradients]
 
-    def baselines(self, given: Tensor | None, real: bool = False) -> Tensor:
+    def baselines(self, given: Tensor | None, real: bool = False, option: str = "baselines") -> Tensor:
         """`(n, *input shape)`: those given, else the background if `real` and there is one, else zeros."""
         if given is None:
             if not real or self._background is None:
@@ -169,7 +170,7 @@ class Passes:
         baselines = self.plan.feed.convert(self.call, given.detach().to(self.inputs.device, copy=True))
         if baselines.shape[1:] != self.inputs.shape[1:] or not len(baselines):
             expected = ", ".join(map(str, self.inputs.shape[1:]))
-            raise ArgumentError(f"`baselines` has shape {tuple(given.shape)}. Pass one of shape (n, {expected}).")
+            raise ArgumentError(f"`{option}` has shape {tuple(given.shape)}. Pass one of shape (n, {expected}).")
         return widened(baselines.to(self.inputs.dtype))
 
     @torch.no_grad()

@@ -28,6 +28,7 @@ class Outcome(Rows):
     confidence: Tensor | None = None
     mistaken: Tensor | None = None
     region: Tensor | None = None  # the pixels, or the box, that the score is about
+    loss: Tensor | None = None  # cross-entropy, or a regression's absolute error
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,11 @@ class Multiclass(Task):
             return Outcome(choose(None, prediction), None, prediction, confidence)
         label = self.label_classes(labels)
         mistaken = self.mistaken(prediction, labels) & (label != NO_LABEL)
-        return Outcome(choose(label, prediction), label, prediction, confidence, mistaken)
+        loss = self.loss(logits.float(), labels).where(label != NO_LABEL, 0)
+        return Outcome(choose(label, prediction), label, prediction, confidence, mistaken, loss=loss)
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, self.label_classes(labels).clamp(min=0), reduction="none")
 
     def mistaken(self, prediction: Tensor, labels: Tensor) -> Tensor:
         return prediction != self.label_classes(labels)
@@ -112,6 +117,9 @@ class Binary(Multiclass):
     def probabilities(self, logits: Tensor) -> Tensor:
         return self.by_class(logits).float().sigmoid()
 
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return super().loss(self.by_class(logits) / 2, labels)
+
 
 class Multilabel(Multiclass):
     """A sample's first true label stands for it, so the class explained stays the same from epoch to epoch."""
@@ -127,6 +135,9 @@ class Multilabel(Multiclass):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.float().sigmoid()
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").sum(1)
 
     def mistaken(self, prediction: Tensor, labels: Tensor) -> Tensor:
         return labels.float().gather(1, prediction[:, None])[:, 0] <= 0.5
@@ -144,7 +155,9 @@ class Regression(Task):
     def read(self, logits: Tensor, labels: Tensor | None, choose: Chooser) -> Outcome:
         output = Outcome(choose(None, logits.new_zeros(len(logits), dtype=torch.long)))
         label = None if labels is None else self.score(labels.reshape(logits.shape).float(), output)
-        return Outcome(output.target if self.shape[0] > 1 else None, label, self.score(logits.float(), output))
+        prediction = self.score(logits.float(), output)
+        loss = None if label is None else (label - prediction).abs()
+        return Outcome(output.target if self.shape[0] > 1 else None, label, prediction, loss=loss)
 
     def score(self, logits: Tensor, outcome: Outcome) -> Tensor:
         return logits[:, 0] if outcome.target is None else super().score(logits, outcome)

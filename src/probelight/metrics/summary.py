@@ -41,8 +41,8 @@ class Summary:
     def wants(self, context: str) -> bool:
         return any(statistic.compares_with == context for statistic in self.statistics.values())
 
-    def of(self, maps: Attribution, outcome: Outcome, context: Mapping[str, Sequence[Any]]) -> dict[str, float]:
-        """The statistics that have a value. `context` holds what each kind is compared with, where there is any."""
+    def per_sample(self, maps: Attribution, context: Mapping[str, Sequence[Any]]) -> dict[str, Tensor]:
+        """`context` holds what each kind of statistic is compared with, where there is any."""
         values: dict[str, Tensor] = {}
         for name, statistic in self.statistics.items():
             others = context.get(statistic.compares_with, ()) if statistic.compares_with else ()
@@ -50,6 +50,10 @@ class Summary:
                 values[name] = statistic.per_sample(maps, *others).float()
             if isinstance(statistic, Curve):
                 values[f"{name}_random"] = measured(maps, f"{name}_random")
+        return {name: each for name, each in values.items() if each.isfinite().any()}
+
+    def means(self, values: dict[str, Tensor], outcome: Outcome) -> dict[str, float]:
+        values = dict(values)
         for name, grouping in self.groupings:
             for group, rows in (
                 grouping.groups(outcome.label, outcome.prediction, outcome.mistaken).items() if name in values else ()

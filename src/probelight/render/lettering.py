@@ -18,7 +18,7 @@ def write(
     image: Image.Image, at: tuple[float, float], text: str, width: float, colour: Colour = INK, size: int = SIZE
 ) -> None:
     """Writes one line from the top left, shortened to `width`."""
-    text = shortened(" ".join(text.split()), width, size)
+    text = shortened(text, width, size)
     ImageDraw.Draw(image).text((at[0], at[1] + size), text, fill=colour, font=font_for(text, size), anchor="ls")
 
 
@@ -32,17 +32,21 @@ def write_on(image: Image.Image, box: tuple[int, int, int, int], text: str, colo
 
 @lru_cache(maxsize=4096)
 def length(text: str, size: int = SIZE) -> float:
-    return font_for(text, size).getlength(text)
+    return font_for(text, size).getlength(_one_line(text))
 
 
 def shortened(text: str, width: float, size: int = SIZE) -> str:
-    text = text[:300]
+    text = _one_line(text[:300])
     if length(text, size) <= width:
         return text
     text = text[: int(len(text) * width / length(text, size)) + 1]
     while text and length(f"{text}…", size) > width:
         text = text[:-1]
     return f"{text}…"
+
+
+def _one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def font_for(text: str, size: int = SIZE) -> ImageFont.FreeTypeFont:

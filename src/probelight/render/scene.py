@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -58,6 +59,18 @@ class Scene:
         prediction = "" if outcome.prediction is None else self.name_of(outcome.prediction[row])
         confidence = "" if outcome.confidence is None else f"({float(outcome.confidence[row]):.0%})"
         return Caption(label, prediction, confidence, outcome.mistaken is not None and bool(outcome.mistaken[row]))
+
+    def columns(self) -> dict[str, list[Any]]:
+        """What is known of each sample, for a table."""
+        outcome = self.outcome
+        columns: dict[str, list[Any]] = {"sample": list(self.index or range(len(self)))}
+        for name, values in (("label", outcome.label), ("prediction", outcome.prediction)):
+            if values is not None:
+                columns[name] = values.tolist() if values.is_floating_point() else [self.name_of(one) for one in values]
+        for name, values in (("confidence", outcome.confidence), ("mistaken", outcome.mistaken)):
+            if values is not None:
+                columns[name] = values.tolist()
+        return columns
 
     def name_of(self, value: Tensor) -> str:
         if value.is_floating_point():

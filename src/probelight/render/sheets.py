@@ -53,9 +53,10 @@ class Sheets:
         self.subtitle = subtitle or f"Evidence for {scene.explained()}. Captions: {known} → prediction."
         shown = [row * len(scene) // min(len(scene), MOST_SAMPLES) for row in range(min(len(scene), MOST_SAMPLES))]
         self.shown = shown
+        self.scene = scene.take(shown)
         self.captions = [scene.caption(row) for row in shown]
         attributions = {name: attribution.take(shown) for name, attribution in attributions.items()}
-        tiles = tiles_for(scene.take(shown), list(attributions.values()))
+        tiles = tiles_for(self.scene, list(attributions.values()))
         self.inputs = tiles.inputs()
         self.maps = {name: _flagged(tiles, attribution) for name, attribution in attributions.items()}
 

@@ -161,7 +161,7 @@ def _is_repeated(images: Tensor, box: Box, classes: Tensor) -> Tensor:
     tolerance = 0.2 * (2 * step).clamp(max=1) ** 2
     twins = ((distance < tolerance[:, None]) & alike).sum(1) - 1
     corners = (pattern.abs() > step[:, None] / 3).sum(1) / patches.shape[1]
-    return (twins >= (alike.sum(1) * 0.3).clamp(min=3)) & (corners > 1)
+    return torch.logical_and(twins >= (alike.sum(1) * 0.3).clamp(min=3), corners > 1)
 
 
 def _widened(masks: Tensor) -> Tensor:

@@ -3,11 +3,13 @@
 import io
 import textwrap
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
+
+from probelight.render.moments import describe
 
 
 @dataclass(frozen=True)
@@ -43,18 +45,40 @@ class Histogram:
         return cls(counts.tolist(), edges.tolist(), float(numbers.sum()), float(np.square(numbers).sum()))
 
 
+@dataclass(frozen=True)
+class Embedding:
+    vectors: Tensor
+    columns: dict[str, list[Any]]  # about each sample
+
+
 @dataclass
 class Record:
     step: int
     epoch: int
-    when: str  # the moment in words, such as "Epoch 3, step 511"
-    moment: str  # and in short, for an axis: "start", "3"
+    stage: str  # "before" (training), "fit", "validate" or "test"
     scalars: dict[str, float] = field(default_factory=dict)
     pictures: dict[str, Picture] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
     alerts: list[tuple[str, str]] = field(default_factory=list)  # title and text
     histograms: dict[str, Histogram] = field(default_factory=dict)
+    tables: dict[str, dict[str, list[Any]]] = field(default_factory=dict)  # columns of text, numbers or images
+    embeddings: dict[str, Embedding] = field(default_factory=dict)
+
+    @property
+    def when(self) -> str:
+        return describe(self.stage, self.epoch, self.step)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.scalars or self.pictures or self.texts)
+
+    def aggregates(self) -> "Record":
+        """Without anything that comes from single samples. An alert's text may quote their tokens."""
+        alerts = [(title, "See the callback's `findings`.") for title, _ in self.alerts]
+        return Record(self.step, self.epoch, self.stage, self.scalars, alerts=alerts)
 
 
 def wrapped(text: str) -> str:
-    return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in text.splitlines())
+    return "\n".join(
+        textwrap.fill(line, 100, subsequent_indent="  ", replace_whitespace=False) for line in text.splitlines()
+    )

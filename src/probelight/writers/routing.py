@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from probelight.writers.files import write_pictures
+from probelight.writers.files import write_files
 from probelight.writers.record import Record
 from probelight.writers.tensorboard import write_tensorboard
 from probelight.writers.wandb import write_wandb
@@ -27,7 +27,7 @@ def writers_for(loggers: Sequence[Any], root: str) -> list[tuple[str, Writer]]:
         elif "DummyLogger" not in kinds:
             writers.append((name, partial(_write_scalars, logger)))
             folders.append(logger.log_dir or root)
-    return writers + [(f"the folder {folder}", partial(write_pictures, folder)) for folder in dict.fromkeys(folders)]
+    return writers + [(f"the folder {folder}", partial(write_files, folder)) for folder in dict.fromkeys(folders)]
 
 
 def _write_scalars(logger: Any, record: Record) -> None:

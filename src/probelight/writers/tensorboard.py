@@ -33,6 +33,16 @@ def write_tensorboard(logger: Any, record: Record) -> None:
     for key, text in record.texts.items():
         # Indented, Markdown takes it as code, and so leaves the user's words as they are.
         writer.add_text(prefixed(logger, key), indent(wrapped(text), "    "), record.step)
+    for key, embedding in record.embeddings.items():
+        rows = [
+            [" ".join(str(cell).split()) or "-" for cell in row]
+            for row in zip(*embedding.columns.values(), strict=True)
+        ]
+        # The projector has a folder for each step and tag, and complains on standard output about one that is there.
+        tag = prefixed(logger, key) + ("" if record.stage == "fit" else f"/{record.stage}")
+        writer.add_embedding(
+            embedding.vectors, rows, global_step=record.step, tag=tag, metadata_header=list(embedding.columns)
+        )
     writer.flush()
 
 

@@ -1,0 +1,150 @@
+"""The callback that looks inside the network."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Unpack
+
+from torch import Tensor
+
+from probelight import views as known
+from probelight.callbacks.options import SharedOptions
+from probelight.callbacks.probe import Probe, as_probe
+from probelight.callbacks.probing import ProbingCallback, Run
+from probelight.callbacks.track import Track
+from probelight.engine import trees
+from probelight.engine.call import Call
+from probelight.engine.features import features_of, layers_through_depth, named_layer
+from probelight.engine.inputs import ImageList
+from probelight.engine.layers import Layer, find_module
+from probelight.engine.plan import Plan, Survey
+from probelight.messages import ArgumentError, Messages, NotApplicableError, ProbelightError, unknown
+from probelight.render.scene import Scene
+from probelight.views.base import Snapshot, TooFewSamplesError, View
+
+ViewSpec = str | View
+
+DEFAULT_VIEWS = ("linear_probe", "similarity", "dead_units", "filters", "feature_maps", "top_patches", "embedding")
+BY_NAME: dict[str, type[View]] = {
+    kind.name: kind for name in known.__all__ if hasattr(kind := getattr(known, name), "name")
+}
+
+
+@dataclass(frozen=True)
+class Outline:
+    plan: Plan
+    layers: list[Layer]
+    views: list[View]
+
+
+class RepresentationMonitor(ProbingCallback[bool]):
+    """Shows what a few layers have learned, on a fixed sample, before training and at each validation.
+
+    Args:
+        layers: their names. By default a few through the depth, the last being what the head reads.
+        views: names or objects from `probelight.views`. By default the cheap ones, where they apply.
+        also: views on top of those, such as `Concepts`, `ClassImages` and `ProxyTree`.
+        probe: a count of validation samples or a `Probe`. A few dozen are too few for these numbers.
+        options: those that all callbacks share.
+    """
+
+    section = "representation"
+
+    def __init__(
+        self,
+        layers: str | Sequence[str] | None = None,
+        views: Sequence[ViewSpec] | None = None,
+        *,
+        also: Sequence[ViewSpec] = (),
+        probe: int | Probe = 512,
+        **options: Unpack[SharedOptions],
+    ) -> None:
+        super().__init__({"": as_probe(probe)}, _everything, **options)
+        self.layers = [layers] if isinstance(layers, str) else layers
+        asked = [
+            _build(spec)
+            for specs in (views or (), also)
+            for spec in ([specs] if isinstance(specs, ViewSpec) else specs)
+        ]
+        defaults = [
+            _build(name) for name in DEFAULT_VIEWS if views is None and all(name != view.name for view in asked)
+        ]
+        self.views, self._optional = defaults + asked, defaults
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        for layer in self.layers or ():
+            find_module(pl_module, layer)
+
+    def measure(self, run: Run, call: Call) -> bool:
+        if run.track.plan is None:
+            with run.ranks.alone():
+                run.track.plan = self._outline(call)
+        if run.ranks.works_alone:
+            self._show(run, call, run.track.plan)
+        return True
+
+    def report(self, run: Run, parts: list[bool]) -> None:
+        """The views have written into the record."""
+
+    def forget(self, track: Track) -> None:
+        for view in self.views:
+            view.forget()
+
+    def _outline(self, call: Call) -> Outline:
+        survey = Survey(call, self.options, Messages(silent=True))
+        if isinstance(survey.plan.feed, ImageList):
+            raise ProbelightError("It needs inputs that all have one size. Leave it out for this model.")
+        layers = [named_layer(survey, name) for name in self.layers] if self.layers else layers_through_depth(survey)
+        self.messages.inform(f"watching {', '.join(layer.name for layer in layers)}.")
+        views = [view for view in self.views if self._attempt(view, partial(view.prepare, survey))]
+        return Outline(survey.plan, layers, views)
+
+    def _show(self, run: Run, call: Call, outline: Outline) -> None:
+        passes = self.passes_for(call, outline.plan, self.seed)
+        features, outcome = self.chunker.attempt(partial(features_of, passes, outline.layers))
+        if not all(own.mean.isfinite().all() for own in features.values()):
+            raise ProbelightError("Some activations are not finite. The model has probably diverged: check the loss.")
+        inputs = call.arguments.fields[outline.plan.feed.path].detach().cpu()
+        scene = Scene(inputs, None, outline.plan.layout, outcome, run.samples.index, self.naming_for(run))
+        snapshot = Snapshot(passes, features, scene, run.record, run.track.prefix)
+
+        def show(view: View) -> None:
+            if call.size < view.fewest_samples:
+                raise TooFewSamplesError(view.fewest_samples, call.size)
+            self.chunker.attempt(partial(view.show, snapshot))
+
+        for view in outline.views:
+            self._attempt(view, partial(show, view))
+
+    def _attempt(self, view: View, work: Any) -> bool:
+        with self.faults.guard(view.name):
+            try:
+                work()
+            except NotApplicableError as error:
+                if view not in self._optional:
+                    raise NotApplicableError(f"{view.name} does not apply here. {error}") from None
+                self.messages.inform(f"{view.name} is left out. {error}")
+            else:
+                return True
+        return False
+
+
+def _everything(output: Any, batch: Any) -> Tensor:
+    """A score that all outputs go into, so that a model of any kind can be traced."""
+    outputs = [x for x in trees.tensors(output).values() if x.is_floating_point() and x.ndim]
+    return sum(
+        (x.reshape(len(x), -1).sum(1) for x in outputs[1:] if len(x) == len(outputs[0])),
+        outputs[0].reshape(len(outputs[0]), -1).sum(1),
+    )
+
+
+def _build(spec: object) -> View:
+    if isinstance(spec, View):
+        return spec
+    if not isinstance(spec, str) or spec not in BY_NAME:
+        raise unknown("view", str(spec), BY_NAME)
+    kind = BY_NAME[spec]
+    if any(parameter.default is parameter.empty for parameter in inspect.signature(kind).parameters.values()):
+        raise ArgumentError(f"The view {spec!r} takes arguments. Pass `probelight.views.{kind.__name__}(...)`.")
+    return kind()

@@ -1,0 +1,117 @@
+"""What a few layers give for many samples, reduced as it is computed so that memory stays small."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from probelight.engine.graph import node_of, operation_name, upstream
+from probelight.engine.grids import Arrangement, Grids
+from probelight.engine.layers import Layer, find_module
+from probelight.engine.passes import Passes
+from probelight.engine.plan import Survey
+from probelight.engine.rows import Rows
+from probelight.engine.tasks import Outcome
+from probelight.engine.trace import TRACED, ModuleOutput
+from probelight.messages import NotApplicableError
+
+LAYERS = 4
+MOST_UNITS = 8192
+# These only rearrange a layer, or come before its activation.
+_PASSED_OVER = ("Convolution", "Addmm", "Mm", "BatchNorm", "Pool", "Permute", "Transpose")
+
+
+@dataclass(frozen=True)
+class Features(Rows):
+    """Each `(samples, units)`, over the positions of the layer's grid."""
+
+    mean: Tensor
+    low: Tensor
+    peak: Tensor
+    peak_at: Tensor  # a flat position
+
+
+def as_layer(survey: Survey, output: ModuleOutput) -> Layer:
+    """A layer without a grid has an empty one."""
+    arrangement = Grids(survey.trace, survey.plan.layout).arrangement(output.shape)
+    return Layer(output.name, output.call, arrangement or Arrangement(()))
+
+
+def named_layer(survey: Survey, name: str | nn.Module) -> Layer:
+    module = find_module(survey.module, name)
+    for output in reversed(survey.trace.modules):
+        layer = output.module is module and as_layer(survey, output)
+        if layer and (layer.arrangement.grid or output.shape[0] == TRACED):
+            return layer
+    raise NotApplicableError(f"Layer {name!r} gives no features for the input. Pass other `layers=`.")
+
+
+def layers_through_depth(survey: Survey) -> list[Layer]:
+    """A few evenly spaced layers that all of the input goes through. The last is what the head reads."""
+    score, source = node_of(survey.score), node_of(survey.trace.input)
+    leading, readout = upstream([score]), survey.plan.objective.readout
+    # Of the modules that return one tensor, the outermost.
+    outputs = list({x.edge.node: x for x in survey.trace.modules if x.edge.node in leading and x.alone}.values())
+    outputs = [x for x in outputs if x.shape[0] == TRACED or as_layer(survey, x).arrangement.grid]
+    while len(outputs) > 1 and readout and math.prod(outputs[-1].shape) == TRACED * math.prod(readout.shape):
+        outputs.pop()  # the logits
+    trunk = [x for x in outputs if source not in upstream([score], without=x.edge.node)] or outputs
+    if not trunk:
+        raise NotApplicableError("No layer of this model can be watched: it has none, or it is TorchScript.")
+    blocks = [x for x in trunk[:-1] if not any(word in operation_name(x.edge.node) for word in _PASSED_OVER)]
+    count = min(LAYERS - 1, len(blocks))
+    return [as_layer(survey, x) for x in [blocks[step * len(blocks) // count] for step in range(count)] + trunk[-1:]]
+
+
+def units_of(layer: Layer, output: Tensor) -> Tensor:
+    """`(samples, units, *grid)`"""
+    return layer.arrangement.feature_maps(output) if layer.arrangement.grid else output.flatten(1)[:, :MOST_UNITS]
+
+
+def watch(
+    passes: Passes, layers: Sequence[Layer], inputs: Tensor, samples: list[int]
+) -> tuple[dict[Layer, Tensor], Outcome]:
+    """One pass: a copy of each layer's `units_of`, and the outcome."""
+    seen: dict[Layer, Tensor] = {}
+
+    def keep(layer: Layer, output: Tensor) -> Tensor:
+        seen[layer] = units_of(layer, output).to(torch.float32, copy=True)
+        return output
+
+    call = passes.call.take(samples)
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(passes.hook(layer, partial(keep, layer)))
+        output, squashes = passes.forward(call, inputs)
+    return seen, passes.plan.objective.read(output, squashes, call, torch.tensor(samples, device=inputs.device))
+
+
+@torch.no_grad()
+def features_of(
+    passes: Passes, layers: Sequence[Layer], others: Tensor | None = None
+) -> tuple[dict[Layer, Features], Outcome]:
+    """On the CPU. `others` are inputs to take the place of the samples."""
+    parts, outcomes = [], []
+    inputs = passes.inputs if others is None else others
+    for rows, _ in passes.blocks(samples=len(inputs)):
+        samples = [row % len(passes) for row in range(rows.start, rows.stop)]
+        seen, outcome = watch(passes, layers, inputs[rows], samples)
+        mask = None if passes.mask is None else passes.mask[samples]
+        parts.append({layer: _reduced(units, mask).cpu() for layer, units in seen.items()})
+        outcomes.append(outcome.cpu())
+    return {layer: Features.concatenate([part[layer] for part in parts]) for layer in layers}, Outcome.concatenate(
+        outcomes
+    )
+
+
+def _reduced(units: Tensor, mask: Tensor | None) -> Features:
+    flat = units.reshape(*units.shape[:2], -1)
+    if mask is None or mask.shape[1:] != units.shape[2:]:
+        return Features(flat.mean(2), flat.amin(2), *flat.max(2))
+    real = mask.flatten(1)[:, None]
+    mean = flat.where(real, 0).sum(2) / real.sum(2).clamp(min=1)
+    return Features(mean, flat.where(real, torch.inf).amin(2), *flat.where(real, -torch.inf).max(2))

@@ -1,0 +1,151 @@
+"""Saving a training's runs."""
+
+import hashlib
+import io
+import os
+import re
+import uuid
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from itertools import count
+from typing import Any
+
+import torch
+from PIL import Image
+
+from probelight.engine import trees
+from probelight.engine.attribution import Attribution
+from probelight.history.files import FINDINGS_FILE, RUN_FILE, Folder, encoded
+from probelight.history.reading import Entry, History
+from probelight.messages import Messages, require_count
+from probelight.render.scene import Scene
+
+RELOADED = 20  # entries, for a resumed timeline
+
+
+class Archive:
+    """The first training gets the folder itself. Any other gets a subfolder, so that nothing is overwritten."""
+
+    def __init__(self, path: str | os.PathLike[str], keep: int | None, messages: Messages) -> None:
+        self.path, self.messages = os.fspath(path), messages
+        self.keep = None if keep is None else require_count("keep", keep)
+        self.begin()
+
+    def begin(self, run_id: str | None = None) -> None:
+        """A resumed training passes the id that its checkpoint holds."""
+        self.run_id = run_id or uuid.uuid4().hex
+        self._own: str | None = None
+        self._findings = 0
+
+    def save(
+        self,
+        stage: str,
+        epoch: int,
+        step: int,
+        metrics: Mapping[str, float],
+        scenes: Mapping[str, Scene],
+        maps: Mapping[str, Attribution],
+    ) -> None:
+        folder = self._folder()
+        number = max(folder.entries(), default=-1) + 1
+        entry: dict[str, Any] = {"stage": stage, "epoch": epoch, "step": step, "metrics": dict(metrics)}
+        entry["layers"] = {key: found.layer for key, found in maps.items()}
+        entry["probes"] = {name: _save_scene(folder, scene) for name, scene in scenes.items()}
+        small = {
+            f"outcome:{name}:{field}": x
+            for name, scene in scenes.items()
+            for (field,), x in trees.tensors(scene.outcome).items()
+        }
+        for key, found in maps.items():
+            derived = {"values"} | ({"heatmap"} if found.signed_heatmap is not None else set())
+            small |= {
+                f"map:{key}:{':'.join(map(str, path))}": x
+                for path, x in trees.tensors(found).items()
+                if path[0] not in derived
+            }
+        if maps:
+            entry["maps"] = folder.write_tensors(f"{number:06d}.maps.safetensors", small)
+            entry["values"] = folder.write_tensors(
+                f"{number:06d}.values.safetensors", {key: x.values for key, x in maps.items()}
+            )
+        folder.write_json(f"{number:06d}.json", entry)  # last: without it, the entry does not exist
+        if self.keep is not None:
+            _prune(folder, self.keep)
+
+    def save_findings(self, findings: Sequence[tuple[str, Image.Image | None]]) -> None:
+        if len(findings) <= self._findings:
+            return
+        folder = self._folder()
+        for number, (_, picture) in enumerate(findings):
+            if picture is not None:
+                picture.save(png := io.BytesIO(), "PNG")
+                folder.write(f"finding-{number}.png", png.getvalue())
+        folder.write_json(FINDINGS_FILE, {"findings": [text for text, _ in findings]})
+        self._findings = len(findings)
+
+    def earlier(self, probe: str, scene: Scene, step: int) -> list[Entry]:
+        """Some evenly spaced entries from before `step` that have the same samples, the first and last among them."""
+        if not step:
+            return []
+        inputs = _inputs_file(encoded({"inputs": scene.inputs}))
+        entries = [entry for entry in History(self._folder()) if entry.stage in ("before", "fit") and entry.step < step]
+        entries = [entry for entry in entries if entry.inputs_file(probe) == inputs]
+        return [
+            entries[place] for place in torch.linspace(0, len(entries) - 1, min(len(entries), RELOADED)).round().long()
+        ]
+
+    def _folder(self) -> Folder:
+        """Only the path is kept, so that the callback can be pickled."""
+        for number in count(1) if self._own is None else ():
+            folder = Folder(self.path if number == 1 else f"{self.path.rstrip('/')}/run-{number}")
+            if RUN_FILE not in folder.names() and not folder.entries():
+                folder.write_json(RUN_FILE, {"id": self.run_id})
+            if RUN_FILE in folder.names() and folder.read_json(RUN_FILE, "id")["id"] == self.run_id:
+                if number > 1:
+                    self.messages.announce(f"{self.path} holds another training's maps, so these go to {folder.path}.")
+                self._own = folder.path
+                break
+        assert self._own is not None
+        return Folder(self._own)
+
+
+def _inputs_file(content: bytes) -> str:
+    return f"inputs-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
+
+
+def _save_scene(folder: Folder, scene: Scene) -> dict[str, Any]:
+    """The inputs are saved once for as long as they stay the same."""
+    content, naming, outcome = encoded({"inputs": scene.inputs}), scene.naming, scene.outcome
+    name = _inputs_file(content)
+    if name not in folder.names():
+        folder.write(name, content)
+    used = {
+        number for x in (outcome.label, outcome.prediction, outcome.target) if x is not None for number in x.tolist()
+    }
+    ids = scene.inputs.unique().tolist() if scene.layout.kind == "text" and naming.tokens else []
+    return {
+        "inputs": {"file": name, "crc32": zlib.crc32(content)},
+        "layout": asdict(scene.layout),
+        "index": scene.index,
+        "classes": {number: name for number, name in naming.classes.items() if number in used},
+        "features": naming.features,
+        "tokens": dict(zip(ids, naming.tokens(ids), strict=True)) if ids and naming.tokens else None,
+        "normalisation": naming.normalisation and asdict(naming.normalisation),
+    }
+
+
+def _prune(folder: Folder, keep: int) -> None:
+    """Keeps the first entry and the latest ones."""
+    numbers = folder.entries()
+    if len(numbers) <= keep:
+        return
+    kept = numbers[: int(keep > 1)] + numbers[-max(keep - 1, 1) :]
+    for number in set(numbers) - set(kept):
+        folder.remove(f"{number:06d}.json")
+    used = {entry.inputs_file(probe) for entry in History(folder) for probe in entry.probes}
+    for name in folder.names():
+        stem = name.partition(".")[0]
+        ours = re.fullmatch(r"(\d{6,}\.(maps|values)|inputs-[0-9a-f]{16})\.safetensors", name)
+        if ours and name not in used and not (stem.isdigit() and int(stem) in kept):
+            folder.remove(name)

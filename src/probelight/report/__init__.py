@@ -1,0 +1,1 @@
+"""From a saved history to one HTML page, and the command line."""

@@ -1,0 +1,103 @@
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from probelight.engine.features import features_of, named_layer, units_of
+from probelight.engine.layers import Layer
+from probelight.engine.passes import Passes
+from probelight.engine.plan import Survey
+from probelight.engine.randomness import private_generator
+from probelight.engine.tasks import Multiclass
+from probelight.messages import ArgumentError, NotApplicableError
+from probelight.methods.base import checked_name
+from probelight.views.base import Snapshot, TooFewSamplesError, View
+
+FEWEST_EXAMPLES = 10
+MOST_CLASSES = 10
+PER_CLASS = 32
+RANDOM_SETS = 500
+LEVEL = 0.05
+
+
+class Concepts(View):
+    """TCAV (Kim et al., arXiv 1711.11279): the share of a class's samples whose logit rises towards a concept.
+
+    A concept's direction is the mean of its examples less that of the `random` ones, by default the validation samples.
+    Its pull on the logit is significant if random sets of the same size rarely have as much. (A t-test on repeated
+    scores would call a fixed set of random examples significant too.)
+
+    Args:
+        examples: for each concept's name, a tensor of inputs as the model gets them.
+        layer: by default the last but one of the watched layers.
+        classes: by default the first ten among the samples.
+    """
+
+    name = "concepts"
+    fewest_samples = 32
+
+    def __init__(
+        self,
+        examples: Mapping[str, Tensor],
+        layer: str | None = None,
+        classes: Sequence[int] | None = None,
+        random: Tensor | None = None,
+    ) -> None:
+        self.examples = {checked_name("A concept's name", name): inputs for name, inputs in examples.items()}
+        for name, inputs in (self.examples | ({} if random is None else {"random": random})).items():
+            if not isinstance(inputs, Tensor) or len(inputs) < FEWEST_EXAMPLES:
+                raise ArgumentError(f"The examples of {name!r} must be a tensor of at least {FEWEST_EXAMPLES} inputs.")
+        self.layer, self.classes, self.random = layer, classes, random
+
+    def prepare(self, survey: Survey) -> None:
+        if not isinstance(survey.plan.objective.task, Multiclass):
+            raise NotApplicableError("It is for classifiers.")
+        self._named = None if self.layer is None else named_layer(survey, self.layer)
+
+    def show(self, snapshot: Snapshot) -> None:
+        passes, layer = snapshot.passes, self._named or list(snapshot.features)[-2:][0]
+        rows, labels = snapshot.classes()
+        classes = list(self.classes or labels.unique().tolist()[:MOST_CLASSES])
+        slopes = {one: _slopes(passes, layer, rows[labels == one][:PER_CLASS], one) for one in classes}
+
+        def features(inputs: Tensor | None) -> Tensor:
+            given = None if inputs is None else passes.baselines(inputs, option="examples")
+            return features_of(passes, [layer], given)[0][layer].mean.double()
+
+        others = features(self.random)
+        for name, inputs in self.examples.items():
+            own = features(inputs)
+            direction, by_chance = own.mean(0) - others.mean(0), _random_directions(own, others, passes.seed)
+            for one, slope in slopes.items():
+                pull, null = slope.mean(0) @ direction, by_chance @ slope.mean(0)
+                p_value = torch.special.erfc((pull / null.std()).abs() / 2**0.5).nan_to_num(1)
+                key = f"concepts/{name}/class_{one}"
+                snapshot.log(f"{key}/tcav", (slope @ direction > 0).float().mean())
+                snapshot.log(f"{key}/p_value", p_value)
+                snapshot.log(f"{key}/significant", p_value < LEVEL / (len(classes) * len(self.examples)))
+
+
+def _slopes(passes: Passes, layer: Layer, rows: Tensor, target: int) -> Tensor:
+    """`(samples, units)`: how the class's logit moves when a unit rises at all its positions."""
+    if len(rows) < 4:
+        raise TooFewSamplesError(4, len(rows), f"samples of class {target}")
+    task, slopes, held = passes.plan.objective.task, [], []
+    assert isinstance(task, Multiclass)
+
+    def hold(output: Tensor) -> Tensor:
+        held.append(output.clone().requires_grad_())
+        return held[-1].clone()
+
+    for part, _ in passes.blocks(samples=len(rows)):
+        with passes.hook(layer, hold):
+            logits = task.by_class(passes.logits_of(passes.inputs[rows[part]], rows[part].tolist()))
+        gradient = units_of(layer, passes.backward(logits[:, target], [held.pop()])[0])
+        slopes.append(gradient.reshape(*gradient.shape[:2], -1).sum(2))
+    return torch.cat(slopes).cpu().double()
+
+
+def _random_directions(own: Tensor, others: Tensor, seed: int) -> Tensor:
+    """The directions that come out when all the examples are dealt into the two sets at random."""
+    pool = torch.cat([own, others])
+    places = torch.rand(RANDOM_SETS, len(pool), generator=private_generator(seed), dtype=torch.float32).argsort(1)
+    return torch.where(places < len(own), 1 / len(own), -1 / len(others)).double() @ (pool - pool.mean(0))

@@ -1,0 +1,38 @@
+import numpy as np
+import torch
+
+from probelight.engine.randomness import private_generator
+from probelight.messages import NotApplicableError, require_count
+from probelight.render.tables import feature_names
+from probelight.views.base import Snapshot, View, scikit_learn
+
+
+class ProxyTree(View):
+    """A decision tree of at most `depth` that mimics the network's predictions, as rules.
+
+    Its fidelity is the share of held-out samples on which it agrees with the network, or R² for a regression.
+    """
+
+    name = "proxy_tree"
+    kinds = ("table",)
+    fewest_samples = 64
+
+    def __init__(self, depth: int = 3) -> None:
+        self.depth = require_count("depth", depth, most=8)
+
+    def show(self, snapshot: Snapshot) -> None:
+        scene, trees = snapshot.scene, scikit_learn("tree")
+        predictions = scene.outcome.prediction
+        if predictions is None:
+            raise NotApplicableError("It needs a classifier or a regression.")
+        columns = scene.layout.channels_first(scene.inputs).float().mean(1).numpy()
+        order = torch.randperm(len(scene), generator=private_generator(snapshot.passes.seed)).numpy()
+        held_out, fitted = order[: len(order) // 3], order[len(order) // 3 :]
+        regression = predictions.is_floating_point()
+        answers = predictions.numpy() if regression else np.array([scene.name_of(one) for one in predictions])
+        kind = trees.DecisionTreeRegressor if regression else trees.DecisionTreeClassifier
+        tree = kind(max_depth=self.depth, min_samples_leaf=5, random_state=0).fit(columns[fitted], answers[fitted])
+        fidelity = tree.score(columns[held_out], answers[held_out])
+        rules = trees.export_text(tree, feature_names=list(feature_names(scene.naming, columns.shape[1])))
+        snapshot.log("proxy_tree/fidelity", fidelity)
+        snapshot.log("proxy_tree/rules", f"Fidelity on {len(held_out)} held-out samples: {fidelity:.2f}\n\n{rules}")
