@@ -33,7 +33,8 @@ def main(device):
         def ours():
             sheets = Sheets(scene, maps, "Epoch 1")
             write_tensorboard(
-                logger, Record(0, 0, "fit", pictures={name: Picture.of(sheets.heatmaps(name)) for name in maps})
+                logger,
+                Record(0, 0, "fit", pictures={name: Picture(sheets.heatmaps(name), photo=True) for name in maps}),
             )
 
         def theirs():

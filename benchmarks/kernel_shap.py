@@ -23,10 +23,13 @@ def main(device):
     def by_group(values):
         return torch.stack([values[..., groups == number].sum((1, 2)) for number in range(12)], 1).cpu()
 
-    def ours(budget):
-        return by_group(explain(model, images, KernelSHAP(budget, groups), target=labels)["kernel_shap"].values)
+    def ours(budget, seed=0):
+        return by_group(
+            explain(model, images, KernelSHAP(budget, groups), target=labels, seed=seed)["kernel_shap"].values
+        )
 
-    def with_captum(budget):
+    def with_captum(budget, seed=0):
+        torch.manual_seed(seed)
         options = {
             "feature_mask": groups[None, None],
             "n_samples": budget,
@@ -38,7 +41,9 @@ def main(device):
             [attribute(image[None], target=int(label)) for image, label in zip(images, labels, strict=True)]
         ).cpu()
 
-    def with_shap(budget):
+    def with_shap(budget, seed=0):
+        np.random.seed(seed)
+
         @torch.no_grad()
         def score(image, label, kept):
             masks = torch.tensor(kept, dtype=torch.float32, device=device)
@@ -56,13 +61,11 @@ def main(device):
     exact = with_shap(2**12).float()
     assert relative_error(ours(2**12), exact) < 1e-3
     contenders, rows = {"probelight": ours, "shap": with_shap, "Captum": with_captum}, []
-    np.random.seed(0)
     for name, work in contenders.items():
         work(32)
-        runs = [timed(partial(work, budget)) for budget in BUDGETS]
-        errors = [relative_error(values, exact) for values, _ in runs]
-        rows.append([name, *errors, at_error(TARGET_ERROR, errors, [seconds for _, seconds in runs])])
-    print_table(
-        ["Error at passes", *BUDGETS, f"Seconds to {TARGET_ERROR}", "Ratio"],
-        [[*row, row[-1] / rows[0][-1]] for row in rows],
-    )
+        runs = [[timed(partial(work, budget, seed)) for seed in range(3)] for budget in BUDGETS]
+        errors = [np.mean([relative_error(values, exact) for values, _ in repeats]) for repeats in runs]
+        seconds = [np.median([time for _, time in repeats]) for repeats in runs]
+        rows.append([name, *errors, at_error(TARGET_ERROR, errors, seconds)])
+    header = ["Error at passes", *BUDGETS, f"Seconds to {TARGET_ERROR}", "Ratio"]
+    print_table(header, [[*row, row[-1] / rows[0][-1]] for row in rows])

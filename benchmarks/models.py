@@ -1,6 +1,7 @@
 """The default methods on other models, through `explain` and through the callback, with 4 SHAP samples on large ones"""
 
 import tempfile
+from functools import partial
 
 import timm
 import torch
@@ -72,7 +73,7 @@ def main(device):
         explained = model.bert.get_input_embeddings()(inputs[:size]) if text else inputs[:size]
         work = {
             "bare": bare_passes(model, explained, gradients=samples + 1),
-            "explain": lambda: explain(model, inputs[:size], methods),
+            "explain": partial(explain, model, inputs[:size], methods),
         }
         seconds = medians(work, repeats=2)
         seconds["callback"] = callback_seconds(model, inputs, size, methods, device)

@@ -21,7 +21,7 @@ from tests.support.training import Classifier, Images, Stream, fit, loader, smal
         (lambda: Saliency(name="overview"), "reserved"),
         (lambda: Saliency(name="a/b"), "letters, digits"),
         (lambda: GradientSHAP(samples=0), "`samples` must be"),
-        (lambda: GradientSHAP(baselines=0), "`baselines` must be a tensor"),
+        (lambda: GradientSHAP(baselines=0), "`baselines` must be of shape"),
         (lambda: GradCAM(["a", "b"]), "use the method twice"),
         (lambda: ExplanationMonitor(probe=0), "probe is empty"),
         (lambda: ExplanationMonitor(probe={}), "`probe` is an empty"),

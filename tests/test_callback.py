@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import pytest
@@ -125,3 +126,30 @@ def test_fast_dev_run_writes_nothing(tmp_path):
     fit(monitor, fast_dev_run=True, logger=True)
     assert torch.isfinite(monitor.latest["shap"].values).all()
     assert not list(tmp_path.rglob("*.png"))
+
+
+def test_a_time_budget_skips_runs_by_the_clock(monkeypatch, caplog):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("probelight.callbacks.schedule.time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    class Ticking(pl.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            clock.now += 10
+
+    def one_second(score, inputs):
+        clock.now += 1
+        return inputs
+
+    monitor = ExplanationMonitor([one_second], 1, time_budget=0.05)
+    runs = Runs(monitor)
+    fit(Ticking(), monitor, runs, max_epochs=10)
+    ran = [now is not last for last, now in zip(runs.maps, runs.maps[1:], strict=False)]
+    assert ran == [1, 0, 0, 0, 0, 1, 0, 1, 0, 1]
+    assert caplog.text.count("to stay within 5.0% of the training time") == 1
+
+
+@pytest.mark.parametrize("bar", [True, False])
+def test_slow_runs_show_progress_when_the_trainers_bar_is_on(bar, monkeypatch, capsys):
+    monkeypatch.setattr("probelight.callbacks.progress.DELAY", 0)
+    fit(ExplanationMonitor(), enable_progress_bar=bar)
+    assert ("0/528 [" in capsys.readouterr().err) == bar

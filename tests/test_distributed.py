@@ -22,7 +22,7 @@ from tests.support.training import Classifier, Runs, fit
 pytestmark = pytest.mark.xdist_group("distributed")
 
 TIME_LIMIT = 240
-DDP_CASES = ["default", "everything", "small", "stream", "subset", "error", "method", "memory", "collective"]
+DDP_CASES = ["default", "everything", "small", "stream", "subset", "error", "method", "memory", "collective", "budget"]
 
 
 def launch(folder, strategy, cases, nodes=1, devices=2):
@@ -91,6 +91,10 @@ def test_maps_equal_those_of_one_process(ddp, case):
     ranks = ranks_of(ddp, case)
     assert_maps_equal_those_of_one_process(ranks, distributed.CASES[case]()[0], case)
     assert ranks[0]["warnings"] == []
+
+
+def test_ranks_agree_on_what_the_time_budget_skips(ddp):
+    assert [seen["maps"][2] is seen["maps"][1] for seen in ranks_of(ddp, "budget")] == [True, True]
 
 
 def test_an_error_on_one_rank(ddp):

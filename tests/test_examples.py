@@ -20,6 +20,16 @@ def run_example(name, *arguments, warns=False):
     return done.stdout
 
 
+def save_photos(folder, count):
+    for number, (crop, photo) in enumerate(zip(*photo_crops(count, 64), strict=True)):
+        (folder / f"photos/{photo}").mkdir(parents=True, exist_ok=True)
+        save_image(crop, folder / f"photos/{photo}/{number}.jpg")
+
+
+def pictures():
+    return set(read_tensorboard("lightning_logs/version_0").Tags()["images"])
+
+
 def test_in_the_demo_the_maps_settle_on_the_digit():
     lines = run_example("demo.py", "--epochs", 2, "--samples", 3000).strip().splitlines()
     gradcam = [int(line.split()[-3].rstrip("%")) for line in lines if line.startswith(("before", "epoch"))]
@@ -29,9 +39,7 @@ def test_in_the_demo_the_maps_settle_on_the_digit():
 
 @pytest.mark.slow
 def test_fine_tuning_a_pretrained_resnet_with_both_loggers(tmp_path):
-    for number, (crop, photo) in enumerate(zip(*photo_crops(130, 64), strict=True)):
-        (tmp_path / f"photos/{photo}").mkdir(parents=True, exist_ok=True)
-        save_image(crop, tmp_path / f"photos/{photo}/{number}.jpg")
+    save_photos(tmp_path, 130)
     run_example("finetune_resnet.py", "photos", "--epochs", 1, "--size", 64, "--wandb")
     drift = read_tensorboard(tmp_path / "runs/resnet/version_0").Scalars("xai/gradcam/drift")[0].value
     assert 0 < drift < 1
@@ -43,3 +51,40 @@ def test_the_shortcut_story():
     assert "Validation accuracy: 100%" in story
     assert "predictions depend on the region at rows 0-" in story
     assert int(story.split()[-1].rstrip("%")) < 40
+
+
+@pytest.mark.slow
+def test_a_vit_with_attention(tmp_path):
+    save_photos(tmp_path, 12)
+    run_example("vit_attention.py", "photos", "--epochs", 1)
+    assert {"xai/attention_relevance/heatmaps", "xai/gradcam/timeline"} <= pictures()
+
+
+@pytest.mark.slow
+def test_text(tmp_path):
+    for number, word in enumerate(["good", "dull", "fine", "poor", "great", "awful"] * 2):
+        (tmp_path / f"texts/{number % 2}").mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"texts/{number % 2}/{number}.txt").write_text(f"a {'very ' * number}{word} film")
+    run_example("text.py", "texts", "--epochs", 1)
+    assert "xai/shap/heatmaps" in pictures()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("table.py", "xai/kernel_shap/importance"),
+        ("segmentation.py", "xai/gradcam/heatmaps"),
+        ("ddp.py", "xai/overview"),
+    ],
+)
+def test_examples_that_bring_their_data(name, key, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    run_example(name, "--epochs", 1)
+    assert key in pictures()
+
+
+@pytest.mark.slow
+def test_weights_and_biases():
+    run_example("weights_and_biases.py", "--epochs", 1)
+    assert [row["xai/worst/samples.nrows"] for row in read_wandb(".") if "xai/seconds" in row] == [8, 8]

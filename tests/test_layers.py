@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from probelight import ExplanationMonitor, ProbelightError, explain
 from probelight.methods import GradCAM
-from tests.support.training import Classifier, Model, fit, small_cnn
+from tests.support.training import Classifier, Model, fit, gradient, small_cnn
 
 IMAGES = torch.randn(3, 3, 8, 12, generator=torch.Generator().manual_seed(0))
 
@@ -90,6 +90,11 @@ def test_a_layer_after_the_last_attention_is_refused():
     model = timm.create_model("vit_tiny_patch16_224", depth=1, img_size=48)
     with pytest.raises(ProbelightError, match="do not reach the score"):
         gradcam(model, torch.randn(2, 3, 48, 48), "blocks.0")
+
+
+def test_a_model_that_depends_on_its_inputs_order_in_memory():
+    model = Model(lambda m, x: m.head(m.conv(x).view(len(x), -1)), conv=nn.Conv2d(3, 2, 3), head=nn.Linear(120, 2))
+    assert_close(explain(model, IMAGES, target=1)["saliency"].values, gradient(model, IMAGES, 1))
 
 
 def test_one_branch_of_several_is_passed_over():

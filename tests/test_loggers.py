@@ -9,8 +9,9 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 
 from probelight import ExplanationMonitor
 from probelight.metrics import functional
-from tests.support.logs import pixels, read_tensorboard, read_wandb, wandb_file
-from tests.support.training import Runs, fit
+from tests.support.logs import picture, pixels, read_tensorboard, read_wandb, wandb_file
+from tests.support.photos import photo_crops
+from tests.support.training import Runs, fit, loader, validate
 
 PICTURES = ["xai/overview", "xai/gradcam/heatmaps", "xai/saliency/heatmaps", "xai/shap/heatmaps"]
 
@@ -78,3 +79,13 @@ def test_a_loggers_prefix_applies_to_pictures_too(tmp_path):
     logger = TensorBoardLogger(tmp_path, prefix="fold1")
     fit(ExplanationMonitor(["saliency"]), logger=logger)
     assert "fold1-xai/overview" in read_tensorboard(logger.log_dir).Tags()["images"]
+
+
+def test_photos_reach_dashboards_as_jpeg_and_folders_as_png(tmp_path):
+    images, labels = photo_crops(4, 96)
+    loggers = [TensorBoardLogger(tmp_path, "tb"), CSVLogger(tmp_path, "csv")]
+    validate(ExplanationMonitor(["gradcam"]), val=loader(list(zip(images, labels % 4, strict=True))), logger=loggers)
+    (event,) = read_tensorboard(loggers[0].log_dir).Images("xai/overview")
+    exact = picture(tmp_path / "csv/version_0")
+    assert event.encoded_image_string.startswith(b"\xff\xd8")
+    assert np.abs(pixels(event.encoded_image_string) - exact).mean() < 2

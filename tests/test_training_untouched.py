@@ -40,7 +40,7 @@ def absent(*args, **kwargs):
     [
         ("engine.isolation.borrowed_randomness", "random_model", "weights"),
         ("engine.isolation.scratch_state", "counters_and_caches", "weights"),
-        ("engine.isolation.scratch_state", "quantisation_observers", "weights"),
+        ("engine.isolation.scratch_state", "quantisation_observers", "the run"),
         ("engine.scratch.borrow_generator", "random_model", "weights"),
         ("engine.isolation.copy_rewritten_weights", "embedding_with_max_norm", "weights"),
         ("engine.isolation.eager_execution", "compiled_part", "compiled graphs"),
@@ -57,7 +57,10 @@ def test_the_comparison_fails_without_each_guard(guard, name, harm, monkeypatch)
     monkeypatch.setattr(f"probelight.{guard}", absent)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        changed = differences(plain, outcome(SCENARIOS[name], [monitor]))
+        try:
+            changed = differences(plain, outcome(SCENARIOS[name], [monitor]))
+        except RuntimeError:
+            changed = ["the run"]
     assert harm in changed + ["maps" for warning in caught if warning.category is ProbelightWarning]
 
 

@@ -61,6 +61,7 @@ CASES = {
     "method": lambda: [ExplanationMonitor(["saliency", BrokenOnRankOne(name="broken")])],
     "memory": lambda: [ExplanationMonitor(forward=short_of_memory_on_rank_one)],
     "collective": lambda: [ExplanationMonitor(forward=talking)],
+    "budget": lambda: [ExplanationMonitor(time_budget=1e-9)],
     "sharded": lambda: [ExplanationMonitor(sharded=True)],
     "not_opted_in": lambda: [ExplanationMonitor()],
 }
@@ -116,7 +117,7 @@ def main(strategy, nodes, devices, *cases):
         for name, callbacks in ((f"{case}-plain", []), (case, CASES[case]())):
             pl.seed_everything(0, verbose=False)
             witness, key = Witness(name, callbacks[0] if callbacks else None), "xai/saliency/gini"
-            monitored = bool(callbacks) and case != "not_opted_in"
+            monitored = bool(callbacks) and case not in ("not_opted_in", "budget")
             monitors = [EarlyStopping(key, patience=5), ModelCheckpoint(name, monitor=key)] * monitored
             limit = {"timeout": timedelta(seconds=60), "process_group_backend": "gloo"}
             fit(

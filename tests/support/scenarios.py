@@ -77,9 +77,9 @@ def random_data():
         def __getitem__(self, index):
             return self.images[index] + 0.1 * noise() + 0.1 * self.own.random(), self.answers[index]
 
-    dataset = Augmented()
+    dataset = Augmented(96)
     dataset.own = random.Random(0)
-    return {"train": loader(Subset(dataset, range(0, 48, 2))), "val": loader(Subset(dataset, range(1, 48, 2)))}
+    return {"train": loader(Subset(dataset, range(0, 96, 2))), "val": loader(Subset(dataset, range(1, 96, 2)))}
 
 
 @scenario
@@ -209,7 +209,7 @@ def embedding_with_max_norm():
             return F.cross_entropy(self(batch["images"], batch["ids"]), batch["label"])
 
     data = [{"images": image, "label": label, "ids": row} for row, (image, label) in enumerate(Images())]
-    return {"model": Module(), "train": loader(data[:16]), "val": loader(data[16:]), "limit_val_batches": 1}
+    return {"model": Module(), "train": loader(data[:8]), "val": loader(data[8:]), "limit_val_batches": 1}
 
 
 @scenario

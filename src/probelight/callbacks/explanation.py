@@ -17,6 +17,7 @@ from probelight.callbacks.shortcut import ShortcutDetector
 from probelight.callbacks.track import Track
 from probelight.engine.attribution import Attribution
 from probelight.engine.call import Call
+from probelight.engine.given import loaded
 from probelight.engine.options import Target
 from probelight.engine.regions import RegionSpec, regions_in
 from probelight.explaining import Explainer, Explanation
@@ -59,11 +60,11 @@ class ExplanationMonitor(ProbingCallback[Share]):
 
     def __init__(
         self,
-        methods: MethodSpec | Sequence[MethodSpec] | None = None,
+        methods: Sequence[MethodSpec] | MethodSpec | None = None,
         probe: ProbeSpec = DEFAULT_SIZE,
         *,
         target: Target = "auto",
-        metrics: MetricSpec | Sequence[MetricSpec] | None = None,
+        metrics: Sequence[MetricSpec] | MetricSpec | None = None,
         masks: RegionSpec | None = None,
         background: int = 8,
         save_dir: str | os.PathLike[str] | None = None,
@@ -80,7 +81,7 @@ class ExplanationMonitor(ProbingCallback[Share]):
         super().__init__(probes, target, self._background_size, **options)
         self.latest: dict[str, Attribution] = {}
         self._methods_are_default = methods is None
-        self._summary, self._masks = Summary(metrics), masks
+        self._summary, self._masks = Summary(metrics), loaded("masks", masks)
         self._archive = None if save_dir is None else Archive(save_dir, keep, self.messages)
         self._journals: dict[str, Journal] = {}
         self._scenes: dict[str, Scene] = {}

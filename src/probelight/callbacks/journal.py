@@ -10,7 +10,7 @@ from probelight.metrics.localisation import cut_objects
 from probelight.metrics.summary import FREE, Summary
 from probelight.render import tables
 from probelight.render.charts import switching_curves
-from probelight.render.images import cut_out, natural_colours
+from probelight.render.images import SMALL, cut_out, natural_colours
 from probelight.render.moments import tick
 from probelight.render.scene import Scene
 from probelight.render.sheets import Sheets
@@ -40,7 +40,8 @@ class Journal:
         if self.draws:
             sheets = self.remember(scene, maps, tick(record.stage, record.epoch, record.step), record.when)
             pictures = self._pictures(sheets, scene, maps, cuts, record.when)
-            record.pictures |= {f"{self.prefix}/{key}": Picture.of(picture) for key, picture in pictures.items()}
+            photo = scene.layout.kind == "image" and max(scene.layout.grid(scene.inputs)) > SMALL
+            record.pictures |= {f"{self.prefix}/{key}": Picture(picture, photo) for key, picture in pictures.items()}
             record.tables[f"{self.prefix}/samples"] = self._table(sheets, statistics)
 
     def remember(self, scene: Scene, maps: Maps, moment: str, when: str = "") -> Sheets:

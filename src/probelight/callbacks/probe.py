@@ -6,6 +6,7 @@ from typing import Any
 
 from probelight.engine import trees
 from probelight.engine.batch import Batch
+from probelight.engine.given import loaded
 from probelight.messages import ArgumentError, require_count
 from probelight.methods.base import checked_name
 
@@ -37,6 +38,7 @@ class Probe:
             raise ArgumentError("A Probe takes one of `size`, `indices` and `batch`, not several.")
         self.loader = require_count("loader", loader, least=0)
         self.indices = None if indices is None else _whole_numbers(indices)
+        batch = loaded("batch", batch)
         # A copy, so that the probe stays the same whatever becomes of the user's tensors.
         self.batch = None if batch is None else Batch.of(trees.map_tensors(batch, lambda x: x.detach().cpu().clone()))
         if self.indices is not None:

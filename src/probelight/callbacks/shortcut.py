@@ -14,6 +14,7 @@ from probelight.callbacks.probe import Probe
 from probelight.callbacks.probing import ProbingCallback, Run
 from probelight.engine.attribution import Attribution
 from probelight.engine.call import Call
+from probelight.engine.given import loaded
 from probelight.engine.inputs import ImageList
 from probelight.engine.passes import Passes
 from probelight.engine.plan import Plan, Survey
@@ -98,7 +99,8 @@ class ShortcutDetector(ProbingCallback[Share]):
     ) -> None:
         probe = Probe(require_count("samples", samples, FEWEST_SAMPLES, 8192), loader=loader)
         super().__init__({"": probe}, "auto", 0, True, **options)
-        self.expected, self.stop = expected, stop
+        self.expected: Any = loaded("expected", expected)
+        self.stop = stop
         self.findings: list[Finding] = []
 
     def begin(self) -> None:
@@ -129,7 +131,7 @@ class ShortcutDetector(ProbingCallback[Share]):
         if verdict is None or not verdict.alerts:
             return
         picture = self._picture(run, verdict, record.when)
-        record.pictures[f"{prefix}/evidence"] = Picture.of(picture)
+        record.pictures[f"{prefix}/evidence"] = Picture(picture)
         run.trainer.should_stop |= self.stop
         if len(self.findings) < MOST_FINDINGS and not any(found.is_like(verdict.where) for found in self.findings):
             finding = Finding(
@@ -177,7 +179,7 @@ class ShortcutDetector(ProbingCallback[Share]):
                 raise ArgumentError(
                     f"For {kind} data, `expected` takes a field with masks or boxes, a function or a tensor."
                 )
-            return regions_in(passes.call.batch, given, passes.layout.grid(passes.inputs), "expected")  # type: ignore[arg-type]
+            return regions_in(passes.call.batch, given, passes.layout.grid(passes.inputs), "expected")
         wanted = [given] if isinstance(given, str | int) else list(given)
         if kind == "text":
             ids = passes.call.arguments.fields[passes.plan.feed.path].cpu()

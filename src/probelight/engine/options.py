@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from probelight.engine.layout import GRID_AXES, Kind
 from probelight.engine.tasks import TASKS
 from probelight.messages import ArgumentError, require_count, unknown
 
-Target = str | int | Tensor | Callable[[Any, Any], Tensor]
+Target = Literal["auto", "label", "predicted"] | int | Callable[[Any, Any], Any] | Tensor
 
 
 @dataclass(frozen=True)

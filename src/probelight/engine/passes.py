@@ -149,7 +149,8 @@ class Passes:
         return self.backward(self.scores(inputs, rows), [inputs])[0]
 
     def forward(self, call: Call, inputs: Tensor) -> tuple[Any, list[Squash]]:
-        fed = inputs.to(self.inputs.dtype, copy=True)  # the model may edit its input in place
+        order = torch.channels_last if self.plan.channels_last else torch.contiguous_format
+        fed = inputs.to(self.inputs.dtype, copy=True, memory_format=order)  # the model may edit its input in place
         with ScoreKeeper(self.plan.ignore_detach) as keeper:
             return self.plan.feed.run(call, fed), keeper.squashes
 
@@ -270,4 +271,4 @@ def completed(attribution: Attribution, passes: Passes) -> Attribution:
             signed_heatmap=None if signed is None else signed.where(mask, 0),
         )
     known = {name: getattr(outcome, name) for name in ("target", "label", "prediction", "confidence")}
-    return replace(attribution, mask=mask, **known)
+    return replace(attribution, mask=mask, **known).apply(Tensor.contiguous)

@@ -24,6 +24,7 @@ class Plan:
     layout: Layout
     objective: Objective
     ignore_detach: bool
+    channels_last: bool  # in memory
     bytes_per_sample: int  # of a pass that keeps its activations
 
 
@@ -45,7 +46,8 @@ class Survey:
         self.trace = traced = trace(call, feed)
         layout = find_layout(traced, isinstance(feed, Tokens), options.kind, messages)
         objective = find_objective(call, feed.path, layout.grid(traced.input), traced, options, messages)
-        self.plan = Plan(feed, layout, objective, traced.ignore_detach, traced.recorder.bytes // TRACED)
+        channels_last = traced.memory_format == torch.channels_last and layout.channel_axis == 1
+        self.plan = Plan(feed, layout, objective, traced.ignore_detach, channels_last, traced.recorder.bytes // TRACED)
 
         pair = call.take([0] * TRACED)
         positions = torch.zeros(TRACED, dtype=torch.long, device=traced.input.device)

@@ -81,6 +81,7 @@ class Trace:
     modules: list[ModuleOutput]  # in the order in which they finish, so a block comes after its parts
     recorder: Recorder
     ignore_detach: bool
+    memory_format: torch.memory_format
 
     @property
     def differentiable(self) -> bool:
@@ -88,7 +89,7 @@ class Trace:
 
 
 def trace(call: Call, feed: Feed) -> Trace:
-    plain = _trace(call, feed, ignore_detach=False)
+    plain = _channels_last_trace(call, feed) or _trace(call, feed, ignore_detach=False)
     if plain.differentiable:
         return plain
     # Only now is `detach()` overruled: where there is another path, it is part of the model (a straight-through step).
@@ -103,7 +104,23 @@ def first_activation(output: Any) -> tuple[trees.Path, Tensor] | None:
     return next(((path, x) for path, x in trees.tensors(output).items() if x.is_floating_point()), None)
 
 
-def _trace(call: Call, feed: Feed, ignore_detach: bool) -> Trace:
+def _channels_last_trace(call: Call, feed: Feed) -> Trace | None:
+    """On a CPU, convolutions are a fifth faster with the channels last in memory. Not every model can take that."""
+    given = call.arguments.fields[feed.path]
+    if type(feed) is not Feed or (given.ndim, given.dtype, given.device.type) != (4, torch.float32, "cpu"):
+        return None
+    if not any(isinstance(part, nn.Conv2d) for part in call.module.modules()):
+        return None
+    try:
+        found = _trace(call, feed, False, torch.channels_last)
+    except RuntimeError:  # such as from a `view`
+        return None
+    return None if any(operation.name == "as_strided" for operation in found.recorder.operations) else found
+
+
+def _trace(
+    call: Call, feed: Feed, ignore_detach: bool, memory_format: torch.memory_format = torch.preserve_format
+) -> Trace:
     call = call.take([0] * TRACED)
     explained = feed.read(call).detach().requires_grad_()
     modules: list[ModuleOutput] = []
@@ -121,8 +138,8 @@ def _trace(call: Call, feed: Feed, ignore_detach: bool) -> Trace:
         for name, part in call.module.named_modules():
             if name and not isinstance(part, torch.jit.ScriptModule):
                 stack.enter_context(part.register_forward_hook(partial(record, name)))
-        fed = explained.clone()
+        fed = explained.clone(memory_format=memory_format)
         keeper, recorder = ScoreKeeper(ignore_detach), Recorder()
         with keeper, recorder:
             output = feed.run(call, fed)
-    return Trace(explained, output, keeper.squashes, modules, recorder, ignore_detach)
+    return Trace(explained, output, keeper.squashes, modules, recorder, ignore_detach, memory_format)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from probelight.engine.attribution import Attribution
 from probelight.engine.coalitions import design
+from probelight.engine.given import TensorSpec, as_tensor, is_file
 from probelight.engine.groups import Groups, groups_of, masked_scores, require_few
 from probelight.engine.passes import Passes
 from probelight.engine.plan import Needs, Survey
@@ -30,14 +31,16 @@ class MaskingMethod(BaselineMethod):
     extra: ClassVar[str | None] = None  # the Attribution field that takes `estimate`'s second result
 
     def __init__(
-        self, groups: Tensor | str = "auto", baselines: Tensor | None = None, *, name: str | None = None
+        self, groups: TensorSpec = "auto", baselines: TensorSpec | None = None, *, name: str | None = None
     ) -> None:
         super().__init__(baselines, name=name)
-        if isinstance(groups, str) and groups not in ("auto", "superpixels"):
-            raise unknown("`groups`", groups, ("auto", "superpixels"))
-        if not isinstance(groups, str):
-            if not isinstance(groups, Tensor) or groups.is_floating_point() or not groups.numel():
-                raise ArgumentError('`groups` must be "auto", "superpixels" or a tensor of integer ids.')
+        if isinstance(groups, str) and not is_file(groups):
+            if groups not in ("auto", "superpixels"):
+                raise unknown("`groups`", groups, ("auto", "superpixels"))
+        else:
+            groups = as_tensor("groups", groups, '"auto", "superpixels" or integer ids')
+            if groups.is_floating_point():
+                raise ArgumentError(f"`groups` must hold integer ids, not {groups.dtype}.")
             require_few(len(groups.unique()))
         self.groups = groups
         self.patches = PATCHES
@@ -88,8 +91,8 @@ class SampledMasks(MaskingMethod):
     def __init__(
         self,
         samples: int | None = None,
-        groups: Tensor | str = "auto",
-        baselines: Tensor | None = None,
+        groups: TensorSpec = "auto",
+        baselines: TensorSpec | None = None,
         *,
         name: str | None = None,
     ) -> None:
@@ -97,8 +100,8 @@ class SampledMasks(MaskingMethod):
         self.samples = None if samples is None else require_count("samples", samples, least=2)
         if samples is not None:
             self.patches = max(min(PATCHES, samples // 4), 2)
-        if isinstance(groups, Tensor):
-            self.budget(len(groups.unique()))
+        if isinstance(self.groups, Tensor):
+            self.budget(len(self.groups.unique()))
 
     def budget(self, groups: int) -> int:
         budget = self.wanted(groups)

@@ -5,11 +5,12 @@ import torch
 from torch import Tensor
 
 from probelight.engine.attribution import Attribution
+from probelight.engine.given import TensorSpec, as_tensor
 from probelight.engine.passes import Passes, widened
 from probelight.engine.plan import Needs
 from probelight.engine.randomness import private_generator
 from probelight.engine.sampling import along_paths, completeness_error, sum_gradients
-from probelight.messages import ArgumentError, require_count, require_size
+from probelight.messages import require_count, require_size
 from probelight.methods.base import Method
 
 MOST_SAMPLES = 2**20
@@ -19,11 +20,11 @@ MOST_STEPS = 4096  # finding the nodes takes time that grows with the cube of th
 class BaselineMethod(Method):
     """A method that explains the change in the score from some baselines `(n, *input shape)` to the sample."""
 
-    def __init__(self, baselines: Tensor | None = None, *, name: str | None = None) -> None:
+    def __init__(self, baselines: TensorSpec | None = None, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        if baselines is not None and (not isinstance(baselines, Tensor) or baselines.ndim < 2):
-            raise ArgumentError(f"`baselines` must be a tensor of shape (n, *input shape), not {baselines!r}.")
-        self.baselines = baselines
+        self.baselines = (
+            None if baselines is None else as_tensor("baselines", baselines, "of shape (n, *input shape)", 2)
+        )
 
 
 class GradientSHAP(BaselineMethod):
@@ -34,7 +35,7 @@ class GradientSHAP(BaselineMethod):
 
     default_name = "shap"
 
-    def __init__(self, samples: int = 32, baselines: Tensor | None = None, *, name: str | None = None) -> None:
+    def __init__(self, samples: int = 32, baselines: TensorSpec | None = None, *, name: str | None = None) -> None:
         super().__init__(baselines, name=name)
         self.samples = require_count("samples", samples, most=MOST_SAMPLES)
 
@@ -67,7 +68,7 @@ class IntegratedGradients(BaselineMethod):
 
     default_name = "integrated_gradients"
 
-    def __init__(self, steps: int = 50, baselines: Tensor | None = None, *, name: str | None = None) -> None:
+    def __init__(self, steps: int = 50, baselines: TensorSpec | None = None, *, name: str | None = None) -> None:
         super().__init__(baselines, name=name)
         self.steps = require_count("steps", steps, most=MOST_STEPS)
 

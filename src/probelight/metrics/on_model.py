@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from probelight.engine.attribution import Attribution
 from probelight.engine.call import Forward, call_for
 from probelight.engine.chunks import Chunker
+from probelight.engine.given import TensorSpec, as_tensor
 from probelight.engine.groups import groups_of, masked_scores
 from probelight.engine.isolation import isolated
 from probelight.engine.options import Options, Target
@@ -45,7 +46,8 @@ class ModelStatistic(Statistic):
         forward: Forward | None = None,
     ) -> None:
         maps, messages = as_attribution(maps), Messages(silent=True)
-        options = Options(next(given for given in (target, maps.target, "auto") if given is not None))
+        target = maps.target if target is None else target
+        options = Options() if target is None else Options(target)
         (built,) = [None] if method is None else build_methods(method)
         with isolated(model):
             call = call_for(model, inputs, forward)
@@ -73,9 +75,10 @@ class Curve(ModelStatistic):
 
     inserts: ClassVar[bool]
 
-    def __init__(self, steps: int = 16, baseline: Tensor | None = None, **kwargs: Any) -> None:
+    def __init__(self, steps: int = 16, baseline: TensorSpec | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.steps, self.baseline = require_count("steps", steps, most=4096), baseline
+        self.steps = require_count("steps", steps, most=4096)
+        self.baseline = None if baseline is None else as_tensor("baseline", baseline, "shaped like one sample")
 
     def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
         if self not in passes.memo:

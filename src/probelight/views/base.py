@@ -28,7 +28,7 @@ class Snapshot:
     def log(self, key: str, value: float | Tensor | str | Image.Image) -> None:
         key = f"{self.prefix}/{key}"
         if isinstance(value, Image.Image):
-            self.record.pictures[key] = Picture.of(value)
+            self.record.pictures[key] = Picture(value)
         elif isinstance(value, str):
             self.record.texts[key] = value
         elif float(value) == float(value):  # not NaN

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from probelight.engine.features import features_of, named_layer, units_of
+from probelight.engine.given import TensorSpec, as_tensor
 from probelight.engine.layers import Layer
 from probelight.engine.passes import Passes
 from probelight.engine.plan import Survey
@@ -38,16 +39,13 @@ class Concepts(View):
 
     def __init__(
         self,
-        examples: Mapping[str, Tensor],
+        examples: Mapping[str, TensorSpec],
         layer: str | None = None,
         classes: Sequence[int] | None = None,
-        random: Tensor | None = None,
+        random: TensorSpec | None = None,
     ) -> None:
-        self.examples = {checked_name("A concept's name", name): inputs for name, inputs in examples.items()}
-        for name, inputs in (self.examples | ({} if random is None else {"random": random})).items():
-            if not isinstance(inputs, Tensor) or len(inputs) < FEWEST_EXAMPLES:
-                raise ArgumentError(f"The examples of {name!r} must be a tensor of at least {FEWEST_EXAMPLES} inputs.")
-        self.layer, self.classes, self.random = layer, classes, random
+        self.examples = {checked_name("A concept's name", name): _examples(name, x) for name, x in examples.items()}
+        self.layer, self.classes, self.random = layer, classes, None if random is None else _examples("random", random)
 
     def prepare(self, survey: Survey) -> None:
         if not isinstance(survey.plan.objective.task, Multiclass):
@@ -75,6 +73,13 @@ class Concepts(View):
                 snapshot.log(f"{key}/tcav", (slope @ direction > 0).float().mean())
                 snapshot.log(f"{key}/p_value", p_value)
                 snapshot.log(f"{key}/significant", p_value < LEVEL / (len(classes) * len(self.examples)))
+
+
+def _examples(name: str, given: TensorSpec) -> Tensor:
+    examples = as_tensor(name, given, "a batch of inputs", 2)
+    if len(examples) < FEWEST_EXAMPLES:
+        raise ArgumentError(f"{name!r} has {len(examples)} examples, too few to mean anything. Give {FEWEST_EXAMPLES}.")
+    return examples
 
 
 def _slopes(passes: Passes, layer: Layer, rows: Tensor, target: int) -> Tensor:

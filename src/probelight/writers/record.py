@@ -3,6 +3,7 @@
 import io
 import textwrap
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,19 +13,21 @@ from torch import Tensor
 from probelight.render.moments import describe
 
 
-@dataclass(frozen=True)
 class Picture:
-    """Encoded once, however many loggers there are."""
+    """Encoded once, however many loggers there are. Dashboards get photos as JPEG: a third of the size, and faster."""
 
-    png: bytes
-    width: int
-    height: int
+    def __init__(self, image: Image.Image, photo: bool = False) -> None:
+        self.image = image
+        self.ending = "jpg" if photo else "png"
+        self.encoded = self._as("JPEG", quality=90, subsampling=0) if photo else self.png
 
-    @classmethod
-    def of(cls, image: Image.Image) -> Self:
-        encoded = io.BytesIO()
-        image.save(encoded, "PNG", compress_level=1)  # several times faster than the default, and little larger
-        return cls(encoded.getvalue(), image.width, image.height)
+    @cached_property
+    def png(self) -> bytes:
+        return self._as("PNG", compress_level=1)  # several times faster than the default, and little larger
+
+    def _as(self, kind: str, **options: int) -> bytes:
+        self.image.save(encoded := io.BytesIO(), kind, **options)
+        return encoded.getvalue()
 
 
 @dataclass(frozen=True)

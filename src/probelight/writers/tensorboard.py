@@ -12,7 +12,7 @@ def write_tensorboard(logger: Any, record: Record) -> None:
     for key, picture in record.pictures.items():
         # `add_image` would encode the picture again, and slowly.
         image = Summary.Image(
-            height=picture.height, width=picture.width, colorspace=3, encoded_image_string=picture.png
+            height=picture.image.height, width=picture.image.width, colorspace=3, encoded_image_string=picture.encoded
         )
         writer._get_file_writer().add_summary(
             Summary(value=[Summary.Value(tag=prefixed(logger, key), image=image)]), record.step

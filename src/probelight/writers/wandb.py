@@ -28,7 +28,7 @@ def write_wandb(logger: Any, record: Record) -> None:
         logger.experiment.alert(title=title[:63], text=text[:4000], level="WARN", wait_duration=0)
     with TemporaryDirectory() as folder:
         for number, (key, picture) in enumerate(record.pictures.items()):
-            file = Path(folder, f"{number}.png")  # from a file, W&B does not encode the picture again
-            file.write_bytes(picture.png)
+            file = Path(folder, f"{number}.{picture.ending}")  # from a file, W&B does not encode the picture again
+            file.write_bytes(picture.encoded)
             row[key] = wandb.Image(str(file), caption=record.when)
         logger.log_metrics(row, step=record.step)

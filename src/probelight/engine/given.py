@@ -1,0 +1,31 @@
+"""Tensors among the arguments. YAML cannot hold one, so a nested list or the path of a `.pt` file will do."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probelight.messages import ArgumentError
+
+TensorSpec = Tensor | list[Any] | str
+
+
+def is_file(value: object) -> bool:
+    return isinstance(value, str) and value.endswith(".pt")
+
+
+def loaded(option: str, value: Any) -> Any:
+    """What the file holds, or else the value itself."""
+    try:
+        return torch.load(value, map_location="cpu", weights_only=True) if is_file(value) else value
+    except Exception as error:
+        raise ArgumentError(f"`{option}` cannot be read from {value}: {error}. Save it with `torch.save`.") from None
+
+
+def as_tensor(option: str, value: object, form: str, least_axes: int = 1) -> Tensor:
+    """`form` says in words what is wanted."""
+    value = loaded(option, value)
+    tensor = torch.tensor(value) if isinstance(value, list) else value
+    if not isinstance(tensor, Tensor) or tensor.ndim < least_axes or not tensor.numel():
+        raise ArgumentError(f"`{option}` must be {form}, as a tensor, a list or a .pt file, not {value!r:.60}.")
+    return tensor
