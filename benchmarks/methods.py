@@ -59,7 +59,7 @@ def main(device):
         kept = (torch.rand(len(images), 64, device=device) > 0.2)[:, None, groups]
         return images * ~kept, images * kept
 
-    flipping = quantus.PixelFlipping(features_in_step=3 * 128 * 8, perturb_baseline=0.0, disable_warnings=True)
+    flipping = quantus.PixelFlipping(features_in_step=128 * 8, perturb_baseline=0.0, disable_warnings=True)
     arrays = {"x_batch": x.cpu().numpy(), "y_batch": y.cpu().numpy(), "a_batch": saliency.values.cpu().numpy()}
     batched = {"feature_mask": groups[None, None], "perturbations_per_eval": 16}
     # Ours, the peer's name and work, whether the values must agree, and the forward and gradient passes of a sample.

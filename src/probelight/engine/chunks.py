@@ -56,6 +56,11 @@ class Chunker:
             torch.cuda.empty_cache()
 
 
+def footprint(tensors: list[int]) -> int:
+    """What a pass with tensors of these sizes counts for. One above 32 MB gets fresh pages each time, which is slow."""
+    return max(sum(tensors), 7 * max(tensors, default=0))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     signs = ("out of memory", "can't allocate memory", "not enough memory", "_STATUS_ALLOC_FAILED")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

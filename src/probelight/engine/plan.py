@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from probelight.engine.call import Call
+from probelight.engine.chunks import footprint
 from probelight.engine.inputs import Feed, Tokens, choose_feed
 from probelight.engine.layers import Layer, LayerFinder
 from probelight.engine.layout import Layout, find_layout
@@ -47,7 +48,9 @@ class Survey:
         layout = find_layout(traced, isinstance(feed, Tokens), options.kind, messages)
         objective = find_objective(call, feed.path, layout.grid(traced.input), traced, options, messages)
         channels_last = traced.memory_format == torch.channels_last and layout.channel_axis == 1
-        self.plan = Plan(feed, layout, objective, traced.ignore_detach, channels_last, traced.recorder.bytes // TRACED)
+        self.plan = Plan(
+            feed, layout, objective, traced.ignore_detach, channels_last, footprint(traced.recorder.bytes) // TRACED
+        )
 
         pair = call.take([0] * TRACED)
         positions = torch.zeros(TRACED, dtype=torch.long, device=traced.input.device)

@@ -45,7 +45,7 @@ class Recorder(Interceptor):
         super().__init__()
         self.operations: list[SizedOperation] = []
         self.appended_tokens: dict[int, tuple[int, int]] = {}  # length -> (patch tokens in it, tokens after those)
-        self.bytes = 0
+        self.bytes: list[int] = []  # of each new tensor
         self.mixes_samples = False
 
     def intercept(self, operation: Operation) -> Any:
@@ -55,7 +55,7 @@ class Recorder(Interceptor):
         if not isinstance(output, Tensor) or not output.requires_grad:
             return result
         if output is not source and output._base is None:
-            self.bytes += output.numel() * output.element_size()
+            self.bytes.append(output.numel() * output.element_size())
         if isinstance(source, Tensor) and not output.is_nested:
             self.operations.append(SizedOperation(operation.name, tuple(source.shape), tuple(output.shape)))
         if operation.name in ("cat", "concat", "concatenate") and output.ndim == 3:

@@ -19,7 +19,14 @@ def write(
 ) -> None:
     """Writes one line from the top left, shortened to `width`."""
     text = shortened(text, width, size)
-    ImageDraw.Draw(image).text((at[0], at[1] + size), text, fill=colour, font=font_for(text, size), anchor="ls")
+    image.paste(colour, (int(at[0]), int(at[1])), _letters(text, size))
+
+
+@lru_cache(maxsize=1024)  # names come again on every tile and at every run
+def _letters(text: str, size: int) -> Image.Image:
+    mask = Image.new("L", (int(length(text, size)) + 2, size * 3 // 2))
+    ImageDraw.Draw(mask).text((0, size), text, fill=255, font=font_for(text, size), anchor="ls")
+    return mask
 
 
 def write_on(image: Image.Image, box: tuple[int, int, int, int], text: str, colour: Sequence[int]) -> None:
