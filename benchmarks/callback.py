@@ -17,7 +17,7 @@ from tests.support.training import Classifier, trainer
 
 CONTENDERS = ["no callback", "probelight", "Captum, in batches of 8", "Captum, in one batch"]
 # The samples at which each reaches an error of 0.2 in `shap_error`, rounded against us.
-EQUAL_ERROR = {"probelight": 88, "Captum, in batches of 8": 720}
+EQUAL_ERROR = {"probelight": 88, "Captum, in batches of 8": 592}
 
 
 def validation(device, contender, samples=16, size=224):

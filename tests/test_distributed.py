@@ -136,7 +136,10 @@ def test_fsdp2_is_an_opt_in(tmp_path):
 @pytest.mark.parametrize("strategy", [FSDPStrategy, DeepSpeedStrategy])
 def test_unverified_strategies_switch_the_callback_off(strategy):
     """Neither can start without a GPU, so the callback gets an instance that was never initialised."""
-    monitor, trainer = ExplanationMonitor(), SimpleNamespace(strategy=object.__new__(strategy), is_global_zero=True)
+    monitor, trainer = (
+        ExplanationMonitor(),
+        SimpleNamespace(strategy=object.__new__(strategy), is_global_zero=True, global_step=0),
+    )
     with pytest.warns(ProbelightWarning, match=f"switched off. {strategy.__name__} owns the backward pass"):
         monitor.setup(trainer, Classifier(), "fit")
     monitor.on_train_start(trainer, Classifier())

@@ -1,5 +1,6 @@
 """Each example runs, at a small size."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -49,7 +50,8 @@ def test_fine_tuning_a_pretrained_resnet_with_both_loggers(tmp_path):
 def test_the_shortcut_story():
     story = run_example("shortcut_story.py", "--epochs", 2, warns=True)
     assert "Validation accuracy: 100%" in story
-    assert "predictions depend on the region at rows 0-" in story
+    top, bottom, left, right = map(int, re.search(r"region at rows (\d+)-(\d+), columns (\d+)-(\d+)", story).groups())
+    assert (top <= 1, bottom >= 6, left <= 1, right >= 6) == (True,) * 4  # the stamp
     assert int(story.split()[-1].rstrip("%")) < 40
 
 

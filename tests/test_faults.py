@@ -199,6 +199,16 @@ def test_failed_runs_neither_crash_monitors_nor_use_up_their_patience(failing):
     assert 0 < checkpoint.best_model_score < 1
 
 
+def test_a_stand_in_does_not_pass_for_divergence_and_nested_names_keep_their_keys():
+    stopping = EarlyStopping("xai/broken/gini", divergence_threshold=2)
+    with warned("broken failed", "has no value"):
+        assert fit(ExplanationMonitor([Broken(KeyError)]), stopping, max_epochs=2).current_epoch == 2
+    callbacks = [ExplanationMonitor("saliency"), ExplanationMonitor("saliency", name="xai/extra")]
+    assert (
+        fit(*callbacks, EarlyStopping("xai/extra/saliency/empty_fraction", patience=1), max_epochs=5).current_epoch == 2
+    )
+
+
 def test_memory_stays_flat_over_200_validations():
     tensors, resident = [], []
 

@@ -70,6 +70,13 @@ def test_a_different_run_never_overwrites(tmp_path, caplog):
     assert "these go to maps/run-2" in caplog.text
 
 
+def test_a_validation_before_the_training_belongs_to_it():
+    monitor = ExplanationMonitor(["saliency"], save_dir="maps")
+    validate(monitor)
+    fit(monitor)
+    assert [entry.stage for entry in load_history("maps")] == ["validate", "before", "fit"]
+
+
 def die_in_write(number):
     from fsspec.implementations.local import LocalFileSystem
 
@@ -85,7 +92,7 @@ def die_in_write(number):
     fit(ExplanationMonitor(["shap"], 2, save_dir="maps"), max_epochs=3, logger=TensorBoardLogger("logs"))
 
 
-@pytest.mark.parametrize("number", [9, 10, 11], ids=["heatmaps", "values", "json"])
+@pytest.mark.parametrize("number", [8, 9, 10], ids=["heatmaps", "values", "json"])
 def test_a_process_killed_in_mid_write_loses_only_that_entry(number):
     process = multiprocessing.get_context("fork").Process(target=die_in_write, args=[number])
     process.start()
@@ -172,7 +179,7 @@ def test_private_writes_aggregate_numbers_only(tmp_path):
         RepresentationMonitor(views=["dead_units", "embedding"], private=True),
     ]
     logger = TensorBoardLogger(tmp_path)
-    with warned("predictions depend"):
+    with warned("a possible shortcut was found"):
         fit(*callbacks[:2], model=Fixed(mark), train=data, val=data, logger=logger)
     validate(monitor, val=loader(Images(64)))
     fit(callbacks[2], val=loader(Images(64)), logger=logger)

@@ -14,7 +14,7 @@ from probelight.metrics.localisation import cut_objects
 from tests.methods.test_defaults import Function
 from tests.support.logs import picture
 from tests.support.networks import separate_relus
-from tests.support.training import Classifier, Images, loader, trainer
+from tests.support.training import Classifier, Images, loader, trainer, validate
 
 
 def test_deletion_and_insertion_follow_the_maps_order():
@@ -130,3 +130,10 @@ def test_the_callback_logs_what_the_classes_compute_alone(tmp_path):
     assert {"deletion_random", "insertion_random", "grabcut"} <= logged.keys()
     for key in ("deletion", "insertion", "saliency/objects"):
         assert picture(tmp_path, key).std() > 10
+
+
+def test_a_configured_statistic_is_not_replaced_by_its_name():
+    monitor = ExplanationMonitor("saliency", metrics=[metrics.Deletion(steps=3), "per_class:deletion"])
+    assert validate(monitor)["saliency"].measures["deletion_curve"].shape == (16, 4)
+    with pytest.raises(ProbelightError, match="Two metrics are named 'iou'"):
+        ExplanationMonitor(metrics=[metrics.IoU(0.2), metrics.IoU(0.5)])

@@ -83,7 +83,7 @@ def test_the_map_of_embeddings_does_not_flip_or_spin():
     for _ in range(4):
         nn.init.orthogonal_(net[0].weight)
         logged(monitor, net, data)
-        points.append(view.points)
+        points.append(view.points["xai/representation"])
     assert_close(points[1:], [points[0]] * 3, atol=1e-3, rtol=0)
 
 
@@ -190,3 +190,9 @@ def test_only_the_sample_is_read_whatever_the_size_of_the_set():
 def test_bad_arguments_raise_before_training(options, message):
     with pytest.raises(ProbelightError, match=message):
         fit(RepresentationMonitor(**options), val=loader(Images(64)))
+
+
+def test_test_samples_are_not_compared_with_validations():
+    running = fit(RepresentationMonitor(views=["similarity", "embedding"]), val=loader(Images(64)))
+    running.test(running.model, loader(Images(80, seed=4)), verbose=False)
+    assert [key for key in running.callback_metrics if key.startswith("xai/")] == ["xai/test/representation/seconds"]

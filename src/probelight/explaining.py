@@ -46,10 +46,18 @@ class Explanation:
         """A method that failed on any part is left out."""
         names = [name for name in parts[0].attributions if all(name in part.attributions for part in parts)]
         return cls(
-            {name: Attribution.concatenate([part.attributions[name] for part in parts]) for name in names},
+            {name: _joined([part.attributions[name] for part in parts]) for name in names},
             Outcome.concatenate([part.outcome for part in parts]),
             padded_cat([part.inputs for part in parts]),
         )
+
+
+def _joined(parts: list[Attribution]) -> Attribution:
+    """A statistic that failed on any part is left out."""
+    keys = [key for key in parts[0].measures if all(key in part.measures for part in parts)]
+    return Attribution.concatenate(
+        [replace(part, measures={key: part.measures[key] for key in keys}) for part in parts]
+    )
 
 
 @dataclass(frozen=True)

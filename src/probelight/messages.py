@@ -1,5 +1,6 @@
 """Errors, warnings and lines of information."""
 
+import copy
 import difflib
 import logging
 import warnings
@@ -52,6 +53,11 @@ class Messages:
         """`topic` stands for texts that vary in their details but report one fault."""
         if not self.silent and self._is_new(topic or text):
             warnings.warn(f"{self.speaker}: {text}", ProbelightWarning, stacklevel=2)
+
+    def warnings_only(self) -> "Messages":
+        quiet = copy.copy(self)
+        vars(quiet)["inform"] = lambda text: None
+        return quiet
 
     def _is_new(self, topic: str) -> bool:
         new = topic not in self._topics

@@ -41,7 +41,8 @@ def short_of_memory_on_rank_one(module, batch):
 
 
 def talking(module, batch):
-    distributed.all_reduce(torch.ones(1))
+    if module.global_step:
+        distributed.all_reduce(torch.ones(1))
     return module(batch[0])
 
 

@@ -19,7 +19,7 @@ from probelight.engine.attribution import Attribution
 from probelight.engine.call import Call
 from probelight.engine.given import loaded
 from probelight.engine.options import Target
-from probelight.engine.regions import RegionSpec, regions_in
+from probelight.engine.regions import RegionSpec, region_fields, regions_in
 from probelight.explaining import Explainer, Explanation
 from probelight.history.writing import Archive
 from probelight.messages import ArgumentError, require_count
@@ -99,6 +99,7 @@ class ExplanationMonitor(ProbingCallback[Share]):
         if self._archive is not None and trainer.is_global_zero and not self.private:
             with self.faults.guard("Saving the findings"):
                 self._archive.save_findings(findings)
+            self.faults.settle(self.faults.found)
 
     def run(self, trainer: Any, module: Any, before_training: bool = False) -> None:
         self.latest, self._scenes = {}, {}
@@ -108,9 +109,8 @@ class ExplanationMonitor(ProbingCallback[Share]):
         size, track = run.samples.size, run.track
         probe = call.take(range(size))
         if track.plan is None:
-            with run.ranks.alone():
-                optional, guard = self._methods_are_default, self.faults.guard
-                explainer = Explainer.prepare(probe, self.methods, self.options, self.messages, optional, guard)
+            optional, guard = self._methods_are_default, self.faults.guard
+            explainer = Explainer.prepare(probe, self.methods, self.options, self.messages, optional, guard)
             track.plan = replace(explainer, statistics=self._summary.on_model)
         chosen = (
             list(range(size)) if track.probe.worst is None else track.plan.worst(probe, track.probe.worst, self.chunker)
@@ -120,10 +120,11 @@ class ExplanationMonitor(ProbingCallback[Share]):
             return Share(None)
         explanation = track.plan.run(probe, rows, self._background(call, size), self.chunker, self.faults.guard)
         objects = None
-        if run.ranks.rank == 0 and (self._summary.wants("masks") or self._masks is not None):
+        if run.ranks.rank == 0 and (self._summary.wants("masks") or self._summary.wants("cuts")):
+            needed = self._summary.wants("masks") or self._masks is not None or region_fields(probe.batch)
             with self.faults.guard("Reading the masks"):
                 grid = tuple(next(iter(explanation.attributions.values())).heatmap.shape[1:])
-                objects = regions_in(probe.batch, self._masks, grid, "masks")
+                objects = regions_in(probe.batch, self._masks, grid, "masks") if needed else None
         return Share(explanation.cpu(), rows, objects)
 
     def report(self, run: Run, parts: list[Share]) -> None:

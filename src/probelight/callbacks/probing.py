@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import torch
 
 from probelight.callbacks.faults import Faults
 from probelight.callbacks.loaders import loaders_of, step_of
-from probelight.callbacks.monitors import publish
 from probelight.callbacks.naming import ClassNames, completed_naming, given_naming
 from probelight.callbacks.probe import Probe
 from probelight.callbacks.progress import showing_progress
@@ -19,6 +18,7 @@ from probelight.callbacks.samples import Request, Samples
 from probelight.callbacks.sandbox import as_step_gets_it, precision, sandbox
 from probelight.callbacks.schedule import ScheduledCallback, has_validation, loaders_in, new_record
 from probelight.callbacks.track import Track
+from probelight.engine.batch import Batch
 from probelight.engine.call import Call, Forward
 from probelight.engine.chunks import Chunker
 from probelight.engine.isolation import device_of
@@ -38,7 +38,6 @@ STATE_VERSION = 1
 RAN_OUT = (
     "memory ran out, so passes now take {} samples at a time, with the same results. Pass `chunk_size=` to start there."
 )
-SECTIONS = ("shortcut", "representation")
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Run:
 class ProbingCallback(ScheduledCallback, Generic[Part]):
     """A subclass measures its rank's share of a probe, and reports on the shares of all ranks."""
 
-    section: ClassVar[str] = ""  # of the logged keys, after the prefix
+    splits: ClassVar[bool] = True  # False where rank zero does all the work
 
     def __init__(
         self,
@@ -97,10 +96,9 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
         self.requests = {key: Request(probe, background, label, seed, fresh) for key, probe in probes.items()}
         self.forward, self.private, self.sharded, self.seed = forward, private, sharded, seed
         self.naming = given_naming(class_names, feature_names, tokenizer, mean, std)
-        self.chunker = Chunker(chunk_size, lockstep=sharded)
+        self.chunker = Chunker(chunk_size)
         self.faults = Faults(self.messages, raise_all=on_error == "raise")
         self._tracks: list[Track] = []
-        self._published: set[str] = set()
         self._fingerprints: dict[str, str] = {}
 
     def measure(self, run: Run, call: Call) -> Part:
@@ -110,11 +108,6 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
     def report(self, run: Run, parts: list[Part]) -> None:
         """Runs on every rank, and fills in the run's record."""
         raise NotImplementedError
-
-    def owns(self, key: str) -> bool:
-        rest = key.removeprefix(f"{self.name}/")
-        section = rest.removeprefix("test/").partition("/")[0]
-        return rest != key and (section if section in SECTIONS else "") == self.section
 
     def begin(self) -> None:
         """A new training begins."""
@@ -127,6 +120,7 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
         self.faults.training_has_begun = False
         reason = why_unsupported(trainer.strategy, self.sharded)
         self.enabled = reason is None
+        self.chunker.lockstep = self.enabled and Ranks(trainer).sharded
         if reason is not None and stage != "predict":
             self.messages.warn(f"switched off. {reason}")
         self._prefix = "/".join(filter(None, [self.name, "test" if stage == "test" else "", self.section]))
@@ -177,7 +171,7 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
             results = [result for result in ranks.gather((record.scalars, self.faults.found)) if result]
         self.faults.settle([fault for _, faults in results for fault in faults])
         if not before_training:
-            publish(trainer, self.owns, self._published, results[0][0], self.messages)
+            self.publisher.publish(trainer, results[0][0])
 
     def write(self, trainer: Any, record: Record) -> None:
         for destination, write in writers_for(trainer.loggers, trainer.default_root_dir):
@@ -197,23 +191,35 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
         if ranks.rank == 0:
             with self.faults.guard("Taking the probe"):
                 samples = track.read(loaders, self.validations)
-        return ranks.from_first(samples, self.faults)
+        if self.splits or ranks.sharded:
+            return ranks.from_first(samples, self.faults)
+        outline = ranks.from_first(samples and replace(samples, batch=Batch(None, 0, {})))
+        return samples or outline
 
     def _run_track(self, run: Run, module: Any) -> None:
-        trainer, ranks, track, samples = run.trainer, run.ranks, run.track, run.samples
-        part = None
-        with self.faults.guard(f"The run{track.label}"), sandbox(trainer, module, self.seed):
-            batch = as_step_gets_it(trainer, module, samples, track.probe.loader)
-            with precision(trainer, module, batch):
-                with ranks.alone():
-                    call = self._call(run, module, batch)
-                part = self.measure(run, call)
-        parts = ranks.gather(part, self.faults)[: 1 if ranks.sharded else None]
+        ranks, track, part = run.ranks, run.track, None
+        split = self.splits and not ranks.sharded
+        if split or ranks.sharded or ranks.rank == 0:
+            with self.faults.guard(f"The run{track.label}"):
+                part = self._measure_in_isolation(run, module)
+        parts = ranks.gather(part, self.faults)[: None if split else 1]
         if any(part is None for part in parts):
             track.start_afresh()
             return
         with self.faults.guard(f"Reporting{track.label}"):
             self.report(run, [part for part in parts if part is not None])
+
+    def _measure_in_isolation(self, run: Run, module: Any) -> Part:
+        trainer, ranks = run.trainer, run.ranks
+        with sandbox(trainer, module, self.seed):
+            with ranks.alone():
+                batch = as_step_gets_it(trainer, module, run.samples, run.track.probe.loader)
+            with precision(trainer, module, batch):
+                with ranks.alone():
+                    call = self._call(run, module, batch)
+                    if ranks.count > 1:  # at every run, because a model may begin to talk after a warm-up
+                        call.function(call.arguments.take([0, 0]).tree)
+                return self.measure(run, call)
 
     def _call(self, run: Run, module: Any, batch: Any) -> Call:
         track = run.track

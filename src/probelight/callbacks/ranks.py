@@ -40,7 +40,6 @@ class Ranks:
         self.rank: int = trainer.global_rank
         self.count: int = trainer.world_size
         self.sharded = is_a(trainer.strategy, "ModelParallelStrategy")
-        self.works_alone = self.rank == 0 or self.sharded  # whether this rank runs work that is not split
 
     def share(self, size: int) -> range:
         """The samples that this rank explains. Ranks that share a model all make the same passes."""

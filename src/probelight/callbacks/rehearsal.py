@@ -43,7 +43,9 @@ class Rehearsal:
 
     def run(self, step: Callable[..., Any], batch: Any, loader: int) -> list[Invocation]:
         parameters = inspect.signature(step).parameters
-        extra = [BATCH_INDEX, loader][: len(parameters) - 1]
+        extra = [BATCH_INDEX, loader][
+            : sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters.values()) - 1
+        ]
         with ExitStack() as stack, suppress(Stop):
             for part in self.parts:
                 # A step may call `part(x)`, which runs hooks, or `part.forward(x)`, which does not.

@@ -19,7 +19,7 @@ from probelight.engine.features import features_of, layers_through_depth, named_
 from probelight.engine.inputs import ImageList
 from probelight.engine.layers import Layer, find_module
 from probelight.engine.plan import Plan, Survey
-from probelight.messages import ArgumentError, Messages, NotApplicableError, ProbelightError, unknown
+from probelight.messages import ArgumentError, NotApplicableError, ProbelightError, unknown
 from probelight.render.scene import Scene
 from probelight.views.base import Snapshot, TooFewSamplesError, View
 
@@ -50,6 +50,7 @@ class RepresentationMonitor(ProbingCallback[bool]):
     """
 
     section = "representation"
+    splits = False
 
     def __init__(
         self,
@@ -61,6 +62,8 @@ class RepresentationMonitor(ProbingCallback[bool]):
         **options: Unpack[SharedOptions],
     ) -> None:
         super().__init__({"": as_probe(probe)}, _everything, **options)
+        if as_probe(probe).worst is not None:
+            raise ArgumentError("These views need a fixed sample. Leave `worst=` out of the probe.")
         self.layers = [layers] if isinstance(layers, str) else layers
         asked = [
             _build(spec)
@@ -77,11 +80,8 @@ class RepresentationMonitor(ProbingCallback[bool]):
             find_module(pl_module, layer)
 
     def measure(self, run: Run, call: Call) -> bool:
-        if run.track.plan is None:
-            with run.ranks.alone():
-                run.track.plan = self._outline(call)
-        if run.ranks.works_alone:
-            self._show(run, call, run.track.plan)
+        run.track.plan = run.track.plan or self._outline(call)
+        self._show(run, call, run.track.plan)
         return True
 
     def report(self, run: Run, parts: list[bool]) -> None:
@@ -89,10 +89,10 @@ class RepresentationMonitor(ProbingCallback[bool]):
 
     def forget(self, track: Track) -> None:
         for view in self.views:
-            view.forget()
+            view.forget(track.prefix)
 
     def _outline(self, call: Call) -> Outline:
-        survey = Survey(call, self.options, Messages(silent=True))
+        survey = Survey(call, self.options, self.messages.warnings_only())
         if isinstance(survey.plan.feed, ImageList):
             raise ProbelightError("It needs inputs that all have one size. Leave it out for this model.")
         layers = [named_layer(survey, name) for name in self.layers] if self.layers else layers_through_depth(survey)

@@ -1,9 +1,9 @@
 """When a callback runs. It knows nothing of what a run does."""
 
 import time
-from typing import Any
+from typing import Any, ClassVar
 
-from probelight.callbacks.monitors import watchers_of
+from probelight.callbacks.monitors import Publisher
 from probelight.callbacks.packages import Callback, defines
 from probelight.callbacks.ranks import Ranks
 from probelight.callbacks.selection import is_indexable
@@ -20,6 +20,8 @@ class ScheduledCallback(Callback):
     where samples have to be copied out of the batches.
     """
 
+    section: ClassVar[str] = ""  # of the logged keys, after the prefix
+
     def __init__(self, name: str, every_n_validations: int, time_budget: float | None) -> None:
         self.name = name
         self.every_n_validations = require_count("every_n_validations", every_n_validations)
@@ -28,15 +30,12 @@ class ScheduledCallback(Callback):
         self.time_budget = time_budget
         self._began = self._spent = self._last_cost = 0.0
         self.messages = Messages(f"{type(self).__name__}[{name}]" if name != "xai" else type(self).__name__)
+        self.publisher = Publisher(name, self.section, self.messages)
         self.enabled = True
         self.validations = 0
         self._due = False
 
     def run(self, trainer: Any, module: Any, before_training: bool = False) -> None:
-        raise NotImplementedError
-
-    def owns(self, key: str) -> bool:
-        """Whether this callback is the one that logs the key."""
         raise NotImplementedError
 
     def offer(self, trainer: Any, batch: Any, first: bool, loader: int) -> None:
@@ -88,7 +87,7 @@ class ScheduledCallback(Callback):
         self.validations += 1
         if (self.validations - 1) % self.every_n_validations == 0 and self._fits_budget(trainer):
             return True
-        watchers = watchers_of(trainer, self.owns)
+        watchers = self.publisher.watchers(trainer)
         if watchers:
             self.messages.inform(f"running at every validation, because {watchers[0].key} is monitored.")
         return bool(watchers)

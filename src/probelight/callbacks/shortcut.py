@@ -28,7 +28,7 @@ from probelight.shortcuts.inquiry import Verdict, inquire
 from probelight.writers.record import Picture
 
 FEWEST_SAMPLES = 24
-MOST_FINDINGS = 12
+MOST_IN_CHECKPOINT = 12
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,7 @@ class Finding:
     def is_like(self, where: dict[str, Any]) -> bool:
         if "box" in where and "box" in self.where:
             return all(a[0] < b[1] and b[0] < a[1] for a, b in zip(where["box"], self.where["box"], strict=True))
-        return (
-            bool(set(where.get("ids", [])) & set(self.where.get("ids", [])))
-            or "outside" in where | self.where
-            or where == self.where
-        )
+        return where == self.where or bool(set(where.get("ids", [])) & set(self.where.get("ids", [])))
 
 
 @dataclass(frozen=True)
@@ -87,6 +83,7 @@ class ShortcutDetector(ProbingCallback[Share]):
     """
 
     section = "shortcut"
+    splits = False  # each step of an inquiry needs the whole of the one before
 
     def __init__(
         self,
@@ -107,13 +104,8 @@ class ShortcutDetector(ProbingCallback[Share]):
         self.findings = []
 
     def measure(self, run: Run, call: Call) -> Share:
-        track = run.track
-        if track.plan is None:
-            with run.ranks.alone():
-                track.plan = self._plan(call)
-        plan = track.plan
-        if not run.ranks.works_alone:
-            return Share(None)  # each step of an inquiry needs the whole of the one before
+        run.track.plan = run.track.plan or self._plan(call)
+        plan = run.track.plan
         passes = self.passes_for(call, plan, self.seed + self.validations)
         naming = self.naming_for(run)
         columns = feature_names(naming, plan.layout.grid(passes.inputs)[0])
@@ -130,27 +122,27 @@ class ShortcutDetector(ProbingCallback[Share]):
         record.scalars[f"{prefix}/score"] = 0.0 if verdict is None else verdict.effect
         if verdict is None or not verdict.alerts:
             return
-        picture = self._picture(run, verdict, record.when)
-        record.pictures[f"{prefix}/evidence"] = Picture(picture)
         run.trainer.should_stop |= self.stop
-        if len(self.findings) < MOST_FINDINGS and not any(found.is_like(verdict.where) for found in self.findings):
-            finding = Finding(
-                record.epoch,
-                record.step,
-                verdict.region,
-                verdict.where,
-                verdict.effect,
-                verdict.margin,
-                verdict.samples,
-                picture,
+        picture = None
+        if run.ranks.rank == 0:
+            with self.faults.guard("Drawing the evidence"):
+                picture = self._picture(run, verdict, record.when)
+                record.pictures[f"{prefix}/evidence"] = Picture(picture)
+        if not any(found.is_like(verdict.where) for found in self.findings):
+            measured = (verdict.effect, verdict.uncertainty, verdict.samples)
+            self.findings.append(Finding(record.epoch, record.step, verdict.region, verdict.where, *measured, picture))
+            # W&B uploads the console, and a finding may quote tokens.
+            text = (
+                "a possible shortcut was found. See the callback's `findings`."
+                if self.private
+                else str(self.findings[-1])
             )
-            self.findings.append(finding)
             record.texts[f"{prefix}/findings"] = "\n\n".join(map(str, self.findings))
-            record.alerts.append(("probelight: a possible shortcut", str(finding)))
-            self.faults.note(str(finding), str(finding))
+            record.alerts.append(("probelight: a possible shortcut", text))
+            self.faults.note(f"finding {len(self.findings)}", text)
 
     def state_dict(self) -> dict[str, Any]:
-        findings = [] if self.private else self.findings  # they may quote tokens
+        findings = [] if self.private else self.findings[:MOST_IN_CHECKPOINT]  # they may quote tokens
         return super().state_dict() | {"findings": [asdict(replace(found, picture=None)) for found in findings]}
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -209,6 +201,8 @@ class ShortcutDetector(ProbingCallback[Share]):
         scene = Scene(
             evidence.inputs, evidence.mask, run.track.plan.layout, evidence.outcome, names, self.naming_for(run)
         )
-        subtitle = f"Swapping it removes {verdict.effect:.0%} ± {verdict.margin:.0%} of the right class's probability."
+        subtitle = (
+            f"Swapping it removes {verdict.effect:.0%} ± {verdict.uncertainty:.0%} of the right class's probability."
+        )
         maps = {"region": Attribution(evidence.marks, evidence.marks)}
         return Sheets(scene, maps, when, subtitle).comparison(verdict.region)

@@ -36,3 +36,8 @@ class Attribution(Rows):
     """The share of the score's variance that LIME's linear proxy explains."""
     measures: dict[str, Tensor] = field(default_factory=dict)
     """What the statistics of a callback's `metrics=` measured on the model, such as "deletion" and its curve."""
+
+    @property
+    def evidence(self) -> Tensor:
+        """The heatmap, with its sign where it has one."""
+        return self.heatmap if self.signed_heatmap is None else self.signed_heatmap

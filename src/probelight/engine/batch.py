@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from probelight.engine import trees
+from probelight.engine.rows import select
 from probelight.engine.trees import Path
 from probelight.messages import ProbelightError
 
@@ -101,7 +102,9 @@ def _holds_fields(node: Sequence[Any], size: int) -> bool:
 
 
 def _take(field: Any, rows: list[int]) -> Any:
-    if isinstance(field, Tensor | np.ndarray):
+    if isinstance(field, Tensor):
+        return select(field, rows)
+    if isinstance(field, np.ndarray):
         return field[rows]
     return type(field)(trees.map_tensors(field[row], torch.clone) for row in rows)
 

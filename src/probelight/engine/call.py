@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from probelight.engine import trees
 from probelight.engine.batch import Batch
 from probelight.engine.labels import is_label_name
+from probelight.engine.rows import select
 from probelight.engine.trees import Path
 from probelight.messages import ArgumentError
 
@@ -47,7 +48,7 @@ class Call:
         return self.batch.size
 
     def take(self, rows: Sequence[int]) -> Self:
-        labels = None if self.labels is None else self.labels[list(rows)]
+        labels = None if self.labels is None else select(self.labels, rows)
         return replace(self, arguments=self.arguments.take(rows), batch=self.batch.take(rows), labels=labels)
 
     def names_of(self, path: Path) -> list[Hashable]:

@@ -18,7 +18,7 @@ LARGEST_CHUNK = 1024
 class Chunker:
     """Sizes chunks to the memory, and remembers the limit once memory has run out."""
 
-    def __init__(self, size: int | None = None, lockstep: bool = False) -> None:
+    def __init__(self, size: int | None = None) -> None:
         self.size = size or 1
         self.ran_out = False
         self.in_use = 0  # samples in the current chunk, which may be fewer than `size`
@@ -26,7 +26,7 @@ class Chunker:
         self.last_total: int | None = None  # samples in all the chunks of the last run
         self._given = size
         self._limit = size or LARGEST_CHUNK
-        self._lockstep = lockstep  # ranks that share a model must make the same passes, whatever their memory
+        self.lockstep = False  # ranks that share a model must make the same passes, whatever their memory
 
     def advance(self, samples: int) -> None:
         if self.on_chunk is not None:
@@ -34,7 +34,7 @@ class Chunker:
 
     def fit(self, bytes_per_sample: int, device: torch.device) -> None:
         budget = HOST_BUDGET
-        if device.type == "cuda" and not self._lockstep:
+        if device.type == "cuda" and not self.lockstep:
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             budget = int(GPU_SHARE * (torch.cuda.mem_get_info(device)[0] + cached))
         # A power of two, so that the shapes stay the same when the free memory moves a little.
@@ -47,7 +47,7 @@ class Chunker:
             try:
                 return work()
             except Exception as error:
-                if not is_out_of_memory(error) or min(self.size, self.in_use) <= 1 or self._lockstep:
+                if not is_out_of_memory(error) or min(self.size, self.in_use) <= 1 or self.lockstep:
                     raise
             # Outside the `except` block, whose traceback holds on to the failed pass's tensors.
             self._limit = self.size = min(self.size, self.in_use) // 2

@@ -14,7 +14,7 @@ from probelight.engine.grids import Arrangement, Grids
 from probelight.engine.layers import Layer, find_module
 from probelight.engine.passes import Passes
 from probelight.engine.plan import Survey
-from probelight.engine.rows import Rows
+from probelight.engine.rows import Rows, indices, select
 from probelight.engine.tasks import Outcome
 from probelight.engine.trace import TRACED, ModuleOutput
 from probelight.messages import NotApplicableError
@@ -59,7 +59,7 @@ def layers_through_depth(survey: Survey) -> list[Layer]:
     outputs = [x for x in outputs if x.shape[0] == TRACED or as_layer(survey, x).arrangement.grid]
     while len(outputs) > 1 and readout and math.prod(outputs[-1].shape) == TRACED * math.prod(readout.shape):
         outputs.pop()  # the logits
-    trunk = [x for x in outputs if source not in upstream([score], without=x.edge.node)] or outputs
+    trunk = [x for x in outputs if source not in upstream([score], without=[x.edge.node])] or outputs
     if not trunk:
         raise NotApplicableError("No layer of this model can be watched: it has none, or it is TorchScript.")
     blocks = [x for x in trunk[:-1] if not any(word in operation_name(x.edge.node) for word in _PASSED_OVER)]
@@ -87,7 +87,7 @@ def watch(
         for layer in layers:
             hooks.enter_context(passes.hook(layer, partial(keep, layer)))
         output, squashes = passes.forward(call, inputs)
-    return seen, passes.plan.objective.read(output, squashes, call, torch.tensor(samples, device=inputs.device))
+    return seen, passes.plan.objective.read(output, squashes, call, indices(samples, inputs.device))
 
 
 @torch.no_grad()
@@ -100,12 +100,11 @@ def features_of(
     for rows, _ in passes.blocks(samples=len(inputs)):
         samples = [row % len(passes) for row in range(rows.start, rows.stop)]
         seen, outcome = watch(passes, layers, inputs[rows], samples)
-        mask = None if passes.mask is None else passes.mask[samples]
-        parts.append({layer: _reduced(units, mask).cpu() for layer, units in seen.items()})
-        outcomes.append(outcome.cpu())
-    return {layer: Features.concatenate([part[layer] for part in parts]) for layer in layers}, Outcome.concatenate(
-        outcomes
-    )
+        mask = None if passes.mask is None else select(passes.mask, samples)
+        parts.append({layer: _reduced(units, mask) for layer, units in seen.items()})
+        outcomes.append(outcome)
+    features = {layer: Features.concatenate([part[layer] for part in parts]).cpu() for layer in layers}
+    return features, Outcome.concatenate(outcomes).cpu()
 
 
 def _reduced(units: Tensor, mask: Tensor | None) -> Features:

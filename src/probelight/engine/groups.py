@@ -10,6 +10,7 @@ from probelight.engine.passes import Passes
 from probelight.messages import ArgumentError, NotApplicableError
 
 MOST_GROUPS = 4096
+PATCHES = 49  # by default
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,9 @@ def _is_auxiliary(call: Call, path: Path) -> bool:
 
 
 def _is_ids(seen: Any, ids: Tensor) -> bool:
-    return isinstance(seen, Tensor) and seen.shape == ids.shape and bool((seen == ids).all())
+    if not isinstance(seen, Tensor) or seen.shape != ids.shape:
+        return False
+    return seen.is_set_to(ids) or bool((seen == ids).all())  # the first needs no wait for a GPU
 
 
 def _embedded_fields(call: Call, fields: dict[Path, Any]) -> dict[Path, Tokens]:

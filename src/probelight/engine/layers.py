@@ -116,7 +116,7 @@ class LayerFinder:
 
     def _carries_all(self, output: ModuleOutput) -> bool:
         """False for one of several branches, whose map would show only a part of the evidence."""
-        return node_of(self.trace.input) not in upstream([node_of(self.score)], without=output.edge.node)
+        return node_of(self.trace.input) not in upstream([node_of(self.score)], without=[output.edge.node])
 
     def _feeds_last_attention(self, output: ModuleOutput, layer: Layer) -> bool:
         """Under a class token, the norm before the last attention: after that, patches no longer count."""

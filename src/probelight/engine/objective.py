@@ -74,7 +74,7 @@ class Objective:
 
     def _choose(self, positions: Tensor, label: Tensor | None, prediction: Tensor) -> Tensor:
         if isinstance(self.target, Tensor):
-            return self.target.to(positions.device)[positions]
+            return self.target.to(positions.device, non_blocking=True)[positions]
         if label is None or self.target == "predicted":
             return prediction
         return torch.where(label == NO_LABEL, prediction, label)

@@ -18,7 +18,7 @@ from probelight.engine.call import Call
 from probelight.engine.chunks import Chunker
 from probelight.engine.layers import Layer
 from probelight.engine.plan import Needs, Plan
-from probelight.engine.rows import Rows
+from probelight.engine.rows import Rows, indices, select
 from probelight.engine.tasks import Multiclass, Outcome
 from probelight.engine.trace import first_activation
 from probelight.engine.watching import ScoreKeeper, Squash
@@ -134,7 +134,7 @@ class Passes:
             if as_probability and isinstance(task, Multiclass) and target is not None:
                 samples = list(range(len(self)))[rows] * len(chunk)
                 probabilities = task.probabilities(self.logits_of(chunk.flatten(0, 1), samples))
-                scores[some, rows] = probabilities.gather(1, target[samples, None]).view(chunk.shape[:2])
+                scores[some, rows] = probabilities.gather(1, select(target, samples)[:, None]).view(chunk.shape[:2])
             else:
                 scores[some, rows] = self.scores(chunk, rows)
         return scores
@@ -179,7 +179,7 @@ class Passes:
         """`(baselines, samples)`: each sample's score with each baseline in its place."""
         alone = list(self.call.arguments.fields) == [self.plan.feed.path] and self.mask is None
         if alone and self.call.parameter_names is not None and not callable(self.plan.objective.target):
-            return torch.stack([self._scores_of_all(baseline) for baseline in baselines])
+            return torch.cat([self._scores_of_all(part) for part in baselines.split(self.chunker.size)])
         return self.all_scores(
             len(baselines), lambda rows, draws: baselines[draws, None].expand(-1, *self.inputs[rows].shape)
         )
@@ -214,12 +214,15 @@ class Passes:
         call = self.call.take(range(len(self))[rows])
         layers = list(dict.fromkeys(needs.layer for needs in self._needs if needs.layer))
         inputs = self.inputs[rows].detach().requires_grad_(any(needs.input_gradient for needs in self._needs))
+        differentiated = inputs.requires_grad or any(needs.layer and needs.layer_gradient for needs in self._needs)
         activations: dict[Layer, Tensor] = {}
 
         def keeper(layer: Layer) -> Callable[[Tensor], Tensor]:
             def keep(activation: Tensor) -> Tensor:
                 # Unless the input's gradient is needed, the graph starts here and the layers before cost no more.
-                activations[layer] = activation if activation.requires_grad else activation.clone().requires_grad_()
+                activations[layer] = (
+                    activation if activation.requires_grad else activation.clone().requires_grad_(differentiated)
+                )
                 return activations[layer].clone()  # an in-place activation may come next
 
             return keep
@@ -229,26 +232,24 @@ class Passes:
                 hooks.enter_context(self.hook(layer, keeper(layer)))
             output, squashes = self.forward(call, inputs)
         with torch.no_grad():
-            positions = torch.tensor(self.positions[rows], device=inputs.device)
+            positions = indices(self.positions[rows], inputs.device)
             outcome = self.plan.objective.read(output, squashes, call, positions).apply(Tensor.detach)
         outcome = outcome if self._outcome is None else self._outcome.take(rows)
         score = self.plan.objective.score(output, squashes, call.batch, outcome)
         sources = [activations[layer] for layer in layers] + [inputs] * inputs.requires_grad
-        gradients = self.backward(score, sources) if sources else []
+        gradients = self.backward(score, sources) if differentiated else [torch.zeros_like(x) for x in sources]
         found = {
             layer: LayerPass(widened(activation.detach()), gradient).apply(layer.arrangement.feature_maps)
             for layer, activation, gradient in zip(layers, sources, gradients, strict=False)
         }
         return SharedPass(outcome, widened(score.detach()), gradients[-1] if inputs.requires_grad else None, found)
 
-    def _scores_of_all(self, baseline: Tensor) -> Tensor:
+    def _scores_of_all(self, baselines: Tensor) -> Tensor:
         """Where the explained input is the only one, one pass over a baseline serves every sample."""
-        output, squashes = self.forward(self.call.take([0]), baseline[None])
-        objective = self.plan.objective
-        assert objective.task is not None
-        logits = objective.logits(output, squashes)
-        logits = logits.expand(len(self), *logits.shape[1:]) if isinstance(logits, Tensor) else logits * len(self)
-        return widened(objective.task.score(logits, self.shared.outcome))
+        task, logits = self.plan.objective.task, self.logits_of(baselines, [0] * len(baselines))
+        assert task is not None
+        each = [x.expand(len(self), *x.shape) if isinstance(x, Tensor) else [x] * len(self) for x in logits]
+        return widened(torch.stack([task.score(repeated, self.shared.outcome) for repeated in each]))
 
     def _resized(self, call: Call, row: int) -> Tensor:
         sample = self.plan.feed.read(call.take([row]))

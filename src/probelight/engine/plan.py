@@ -35,6 +35,7 @@ class Needs:
 
     input_gradient: bool = False
     layer: Layer | None = None
+    layer_gradient: bool = True  # False where the layer's activation is enough
     own: Any = None  # anything else that the method worked out, and wants back
 
 

@@ -18,6 +18,10 @@ RegionSpec = str | int | Tensor | Callable[[Any], Any]
 _REGION_NAME = re.compile(r"(object_|seg_|segmentation_)?masks?|b?box(es)?")
 
 
+def region_fields(batch: Batch) -> list[trees.Path]:
+    return [path for path in batch.fields if path and _REGION_NAME.fullmatch(str(path[-1]))]
+
+
 def regions_in(batch: Batch, spec: RegionSpec | None, grid: tuple[int, ...], option: str) -> Tensor:
     """`(batch, *grid)`. `option` is the argument's name, for messages. Without one, the field is found by its name."""
     if isinstance(spec, Tensor):
@@ -26,10 +30,7 @@ def regions_in(batch: Batch, spec: RegionSpec | None, grid: tuple[int, ...], opt
         found = spec(batch.tree)
     else:
         names = {path: (trees.dotted(path), *path[-1:]) for path in batch.fields}
-        if spec is None:
-            paths = [path for path in names if _REGION_NAME.fullmatch(str(names[path][-1]))]
-        else:
-            paths = [path for path in names if spec in names[path]]
+        paths = region_fields(batch) if spec is None else [path for path in names if spec in names[path]]
         if not paths and spec is None:
             raise ArgumentError(f"The batch has no field named like masks or boxes. Name it with `{option}=`.")
         if not paths:

@@ -17,7 +17,7 @@ class Rows:
         return replace(self, **trees.map_tensors(vars(self), function))
 
     def take(self, rows: Tensor | slice | list[int]) -> Self:
-        return self.apply(lambda tensor: tensor[rows])
+        return self.apply(lambda tensor: select(tensor, rows) if isinstance(rows, list) else tensor[rows])
 
     def cpu(self) -> Self:
         return self.apply(Tensor.cpu)
@@ -25,12 +25,17 @@ class Rows:
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         each = [trees.tensors(vars(part)) for part in parts]
-        joined = {
-            path: padded_cat([tensors[path] for tensors in each])
-            for path in each[0]
-            if all(path in tensors for tensors in each)
-        }
+        joined = {path: padded_cat([tensors[path] for tensors in each]) for path in each[0]}
         return replace(parts[0], **trees.substitute(vars(parts[0]), joined))
+
+
+def indices(rows: Sequence[int], device: torch.device) -> Tensor:
+    """Indexing with the list itself would make the host wait for a GPU."""
+    return torch.tensor(rows, dtype=torch.long).to(device, non_blocking=True)
+
+
+def select(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    return tensor[indices(rows, tensor.device)]
 
 
 def padded_cat(tensors: Sequence[Tensor]) -> Tensor:

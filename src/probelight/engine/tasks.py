@@ -85,12 +85,13 @@ class Multiclass(Task):
         if labels is None:
             return Outcome(choose(None, prediction), None, prediction, confidence)
         label = self.label_classes(labels)
+        label = label.where(label < (self.classes or 0), NO_LABEL)  # on a GPU, such an index would ruin the process
         mistaken = self.mistaken(prediction, labels) & (label != NO_LABEL)
-        loss = self.loss(logits.float(), labels).where(label != NO_LABEL, 0)
+        loss = self.loss(logits.float(), labels, label.clamp(min=0)).where(label != NO_LABEL, 0)
         return Outcome(choose(label, prediction), label, prediction, confidence, mistaken, loss=loss)
 
-    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(logits, self.label_classes(labels).clamp(min=0), reduction="none")
+    def loss(self, logits: Tensor, labels: Tensor, label: Tensor) -> Tensor:
+        return F.cross_entropy(logits, label, reduction="none")
 
     def mistaken(self, prediction: Tensor, labels: Tensor) -> Tensor:
         return prediction != self.label_classes(labels)
@@ -117,8 +118,8 @@ class Binary(Multiclass):
     def probabilities(self, logits: Tensor) -> Tensor:
         return self.by_class(logits).float().sigmoid()
 
-    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return super().loss(self.by_class(logits) / 2, labels)
+    def loss(self, logits: Tensor, labels: Tensor, label: Tensor) -> Tensor:
+        return super().loss(self.by_class(logits) / 2, labels, label)
 
 
 class Multilabel(Multiclass):
@@ -136,7 +137,7 @@ class Multilabel(Multiclass):
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.float().sigmoid()
 
-    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def loss(self, logits: Tensor, labels: Tensor, label: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").sum(1)
 
     def mistaken(self, prediction: Tensor, labels: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import os
 import re
 import uuid
 import zlib
+from contextlib import suppress
 from typing import Any
 
 import safetensors.torch
@@ -41,6 +42,12 @@ class Folder:
         finally:
             if self.filesystem.exists(partial):
                 self.filesystem.rm_file(partial)
+
+    def claim(self, run_id: str) -> None:
+        """Of two trainings that start together, one wins."""
+        self.filesystem.makedirs(self.root, exist_ok=True)
+        with suppress(FileExistsError), self.filesystem.open(f"{self.root}/{RUN_FILE}", "xb") as file:
+            file.write(json.dumps({"format": FORMAT, "id": run_id}).encode())
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         self.write(name, json.dumps({"format": FORMAT, **content}, indent=1).encode())

@@ -30,13 +30,14 @@ class Archive:
     def __init__(self, path: str | os.PathLike[str], keep: int | None, messages: Messages) -> None:
         self.path, self.messages = os.fspath(path), messages
         self.keep = None if keep is None else require_count("keep", keep)
-        self.begin()
-
-    def begin(self, run_id: str | None = None) -> None:
-        """A resumed training passes the id that its checkpoint holds."""
-        self.run_id = run_id or uuid.uuid4().hex
+        self.run_id, self._has_trained = uuid.uuid4().hex, False
         self._own: str | None = None
         self._findings = 0
+
+    def begin(self, run_id: str | None = None) -> None:
+        """A resumed training passes the id that its checkpoint holds. A validation before training belongs to it."""
+        if run_id or self._has_trained:
+            self.run_id, self._has_trained, self._own, self._findings = run_id or uuid.uuid4().hex, False, None, 0
 
     def save(
         self,
@@ -48,6 +49,7 @@ class Archive:
         maps: Mapping[str, Attribution],
     ) -> None:
         folder = self._folder()
+        self._has_trained |= stage in ("before", "fit")
         number = max(folder.entries(), default=-1) + 1
         entry: dict[str, Any] = {"stage": stage, "epoch": epoch, "step": step, "metrics": dict(metrics)}
         entry["layers"] = {key: found.layer for key, found in maps.items()}
@@ -77,11 +79,15 @@ class Archive:
         if len(findings) <= self._findings:
             return
         folder = self._folder()
-        for number, (_, picture) in enumerate(findings):
-            if picture is not None:
-                picture.save(png := io.BytesIO(), "PNG")
-                folder.write(f"finding-{number}.png", png.getvalue())
-        folder.write_json(FINDINGS_FILE, {"findings": [text for text, _ in findings]})
+        # Those of a branch that was abandoned for an earlier checkpoint stay.
+        texts = [text for text, _ in History(folder).findings]
+        for text, picture in findings:
+            if text not in texts:
+                if picture is not None:
+                    picture.save(png := io.BytesIO(), "PNG")
+                    folder.write(f"finding-{len(texts)}.png", png.getvalue())
+                texts.append(text)
+        folder.write_json(FINDINGS_FILE, {"findings": texts})
         self._findings = len(findings)
 
     def earlier(self, probe: str, scene: Scene, step: int) -> list[Entry]:
@@ -100,7 +106,7 @@ class Archive:
         for number in count(1) if self._own is None else ():
             folder = Folder(self.path if number == 1 else f"{self.path.rstrip('/')}/run-{number}")
             if RUN_FILE not in folder.names() and not folder.entries():
-                folder.write_json(RUN_FILE, {"id": self.run_id})
+                folder.claim(self.run_id)
             if RUN_FILE in folder.names() and folder.read_json(RUN_FILE, "id")["id"] == self.run_id:
                 if number > 1:
                     self.messages.announce(f"{self.path} holds another training's maps, so these go to {folder.path}.")

@@ -41,10 +41,7 @@ class DeepSHAP(DeepLIFT):
     """DeepLIFT averaged over real background samples (Lundberg and Lee, arXiv 1705.07874)."""
 
     default_name = "deep_shap"
-
-    @property
-    def uses_background(self) -> bool:
-        return self.baselines is None
+    real_baselines = True
 
 
 class LRP(Method):

@@ -16,6 +16,8 @@ from probelight.methods.base import Method
 class LayerMethod(Method):
     """A map on the grid of one layer: the one named, or else the last whose positions all still reach the score."""
 
+    uses_gradient = True
+
     def __init__(self, layer: str | nn.Module | None = None, *, name: str | None = None) -> None:
         super().__init__(name=name)
         if not isinstance(layer, str | nn.Module | None):
@@ -27,7 +29,7 @@ class LayerMethod(Method):
             find_module(module, self.layer)
 
     def needs(self, survey: Survey) -> Needs:
-        return Needs(layer=survey.layer(self.layer))
+        return Needs(layer=survey.layer(self.layer), layer_gradient=self.uses_gradient)
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         assert needs.layer is not None
@@ -67,7 +69,7 @@ class CAM(LayerMethod):
     def needs(self, survey: Survey) -> Needs:
         layer = survey.layer(self.layer)
         edge = next(x.edge for x in survey.trace.modules if (x.name, x.call) == (layer.path, layer.call))
-        head = upstream([node_of(survey.score)], without=edge.node)
+        head = upstream([node_of(survey.score)], without=[edge.node])
         obstacles = sorted({operation_name(node) for node in head if not is_linear(node)})
         (gradient,) = torch.autograd.grad(survey.score.sum(), [edge], retain_graph=True)
         gradient = layer.arrangement.feature_maps(gradient).flatten(2)
@@ -129,6 +131,7 @@ class EigenCAM(LayerMethod):
     """
 
     default_name = "eigencam"
+    uses_gradient = False
 
     def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
         centred = activation - activation.mean(2, keepdim=True)

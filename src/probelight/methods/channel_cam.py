@@ -11,6 +11,8 @@ from probelight.methods.cam import LayerMethod, layer_map
 
 
 class ChannelMethod(LayerMethod):
+    uses_gradient = False
+
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         assert needs.layer is not None
         activation = passes.shared.layers[needs.layer].activation

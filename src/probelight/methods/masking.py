@@ -8,7 +8,7 @@ from torch import Tensor
 from probelight.engine.attribution import Attribution
 from probelight.engine.coalitions import design
 from probelight.engine.given import TensorSpec, as_tensor, is_file
-from probelight.engine.groups import Groups, groups_of, masked_scores, require_few
+from probelight.engine.groups import PATCHES, Groups, groups_of, masked_scores, require_few
 from probelight.engine.passes import Passes
 from probelight.engine.plan import Needs, Survey
 from probelight.engine.randomness import private_generator
@@ -18,7 +18,6 @@ from probelight.methods.paths import BaselineMethod
 
 MOST_PASSES = 2**20  # for one sample
 MOST_DESIGN = 2**25  # passes x groups
-PATCHES = 49
 
 
 class MaskingMethod(BaselineMethod):
@@ -28,6 +27,7 @@ class MaskingMethod(BaselineMethod):
     costs the passes again.
     """
 
+    real_baselines = True
     extra: ClassVar[str | None] = None  # the Attribution field that takes `estimate`'s second result
 
     def __init__(
@@ -44,10 +44,6 @@ class MaskingMethod(BaselineMethod):
             require_few(len(groups.unique()))
         self.groups = groups
         self.patches = PATCHES
-
-    @property
-    def uses_background(self) -> bool:
-        return self.baselines is None
 
     def needs(self, survey: Survey) -> Needs:
         return Needs()

@@ -1,5 +1,7 @@
 """Methods that add up gradients at many points."""
 
+from typing import ClassVar
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,11 +22,17 @@ MOST_STEPS = 4096  # finding the nodes takes time that grows with the cube of th
 class BaselineMethod(Method):
     """A method that explains the change in the score from some baselines `(n, *input shape)` to the sample."""
 
+    real_baselines: ClassVar[bool] = False  # whether the default is the background, where there is one
+
     def __init__(self, baselines: TensorSpec | None = None, *, name: str | None = None) -> None:
         super().__init__(name=name)
         self.baselines = (
             None if baselines is None else as_tensor("baselines", baselines, "of shape (n, *input shape)", 2)
         )
+
+    @property
+    def uses_background(self) -> bool:
+        return self.real_baselines and self.baselines is None
 
 
 class GradientSHAP(BaselineMethod):
@@ -34,14 +42,11 @@ class GradientSHAP(BaselineMethod):
     """
 
     default_name = "shap"
+    real_baselines = True
 
     def __init__(self, samples: int = 32, baselines: TensorSpec | None = None, *, name: str | None = None) -> None:
         super().__init__(baselines, name=name)
         self.samples = require_count("samples", samples, most=MOST_SAMPLES)
-
-    @property
-    def uses_background(self) -> bool:
-        return self.baselines is None
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         baselines = passes.baselines(self.baselines, real=True)

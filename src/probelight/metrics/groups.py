@@ -32,7 +32,7 @@ class Grouped(Metric):
 
     def update(self, maps: Attribution, *others: Any, labels: Tensor | None = None) -> None:
         """`labels` are for maps from `explain`, which does not know them."""
-        label = maps.label if labels is None else labels
+        label = maps.label if labels is None else labels.to(maps.heatmap.device)
         mistaken = None if label is None or maps.prediction is None else label != maps.prediction
         for group, chosen in self.groups(label, maps.prediction, mistaken).items():
             rows = chosen.nonzero()[:, 0].tolist()

@@ -11,7 +11,7 @@ from probelight.engine.attribution import Attribution
 from probelight.engine.call import Forward, call_for
 from probelight.engine.chunks import Chunker
 from probelight.engine.given import TensorSpec, as_tensor
-from probelight.engine.groups import groups_of, masked_scores
+from probelight.engine.groups import PATCHES, groups_of, masked_scores
 from probelight.engine.isolation import isolated
 from probelight.engine.options import Options, Target
 from probelight.engine.passes import Passes, completed, widened
@@ -63,8 +63,7 @@ class ModelStatistic(Statistic):
 
 def measured(maps: Attribution, name: str) -> Tensor:
     values = maps.measures.get(name)
-    complete = values is not None and len(values) == len(maps.heatmap)  # it may have failed on another rank
-    return functional.where_usable(maps.heatmap, values if values is not None and complete else torch.nan)
+    return functional.where_usable(maps.heatmap, torch.nan if values is None else values)
 
 
 class Curve(ModelStatistic):
@@ -83,7 +82,7 @@ class Curve(ModelStatistic):
     def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
         if self not in passes.memo:
             passes.memo[self] = self._curve(passes, torch.zeros_like(maps.heatmap))
-        curves = {self.name: self._curve(passes, _evidence(maps)), f"{self.name}_random": passes.memo[self]}
+        curves = {self.name: self._curve(passes, maps.evidence), f"{self.name}_random": passes.memo[self]}
         areas = {name: torch.trapezoid(curve, dx=1 / self.steps) for name, curve in curves.items()}
         return areas | {f"{name}_curve": curve for name, curve in curves.items()}
 
@@ -121,7 +120,7 @@ class AverageDrop(ModelStatistic):
     name = "average_drop"
 
     def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
-        evidence = _evidence(maps).relu()
+        evidence = maps.evidence.relu()
         weights = evidence / evidence.amax(tuple(range(1, evidence.ndim)), keepdim=True)
         both = torch.stack([passes.inputs, passes.inputs * passes.layout.like_input(weights.nan_to_num(0)[:, None])])
         whole, masked = passes.all_scores(2, lambda rows, draws: both[draws, rows], as_probability=True)
@@ -142,10 +141,10 @@ class Infidelity(ModelStatistic):
         if maps.signed_heatmap is None and maps.values.shape == passes.inputs.shape != maps.heatmap.shape:
             contributions = maps.values * passes.inputs  # a gradient
         else:
-            contributions = passes.layout.like_input(_evidence(maps)[:, None])
+            contributions = passes.layout.like_input(maps.evidence[:, None])
         results = []
         for row, own in enumerate(contributions):
-            groups = groups_of(passes, row, "auto", 49)
+            groups = groups_of(passes, row, "auto", PATCHES)
             removed = torch.rand(self.samples, groups.count, generator=private_generator(passes.seed)) < 0.2
             if (self, row) not in passes.memo:
                 passes.memo[self, row] = masked_scores(passes, row, groups, ~removed, passes.baselines(None))
@@ -188,10 +187,6 @@ class Randomization(ModelStatistic):
         with _random_weights(passes.call.module, passes.seed):
             other = _again(self, method, passes, needs).heatmap
         return {self.name: functional.agreement(maps.heatmap, other, maps.mask).where(~functional.is_empty(other), 0)}
-
-
-def _evidence(maps: Attribution) -> Tensor:
-    return maps.heatmap if maps.signed_heatmap is None else maps.signed_heatmap
 
 
 def _again(

@@ -27,10 +27,17 @@ class Summary:
     def __init__(self, extra: MetricSpec | Sequence[MetricSpec] | None) -> None:
         self.statistics = {name: BY_NAME[name]() for name in FREE}
         self.groupings: list[tuple[str, type[Grouped]]] = []
+        configured: set[str] = set()
         for spec in [extra] if isinstance(extra, str | Statistic | Grouped) else extra or []:
             built = _build(spec)
             statistic = built.statistic if isinstance(built, Grouped) else built
-            self.statistics[statistic.name] = statistic
+            if isinstance(spec, Statistic):
+                if spec.name in configured:
+                    raise ArgumentError(f"Two metrics are named {spec.name!r}. Set another `name` attribute on one.")
+                configured.add(spec.name)
+            if isinstance(spec, Statistic) or (isinstance(spec, Grouped) and statistic.name not in configured):
+                self.statistics[statistic.name] = statistic
+            self.statistics.setdefault(statistic.name, statistic)
             if isinstance(built, Grouped):
                 self.groupings.append((statistic.name, type(built)))
 

@@ -33,10 +33,6 @@ def is_signed(attribution: Attribution) -> bool:
     return attribution.signed_heatmap is not None
 
 
-def drawn_values(attribution: Attribution) -> Tensor:
-    return attribution.heatmap if attribution.signed_heatmap is None else attribution.signed_heatmap
-
-
 def scaled(maps: Tensor) -> Tensor:
     """Each map on its own scale, from -1 to 1, with zero kept in place."""
     maps = maps.float().nan_to_num(0, 0, 0)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from probelight.engine.attribution import Attribution
-from probelight.render.colours import Pixels, colourise, drawn_values, is_signed, scaled
+from probelight.render.colours import Pixels, colourise, is_signed, scaled
 from probelight.render.scene import Normalisation, Scene
 
 TILE = 168  # pixels on the longer side
@@ -27,7 +27,7 @@ class ImageTiles:
         return [Image.fromarray(image) for image in as_pixels(self.images)]
 
     def maps(self, attribution: Attribution) -> list[Image.Image]:
-        levels = scaled(fitted(smoothed(drawn_values(attribution)[:, None].float()))[:, 0])
+        levels = scaled(fitted(smoothed(attribution.evidence[:, None].float()))[:, 0])
         return overlays(self.images, levels, is_signed(attribution))
 
 

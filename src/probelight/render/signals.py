@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from probelight.engine.attribution import Attribution
-from probelight.render.colours import CARD, INK, Colour, colourise, drawn_values, is_signed, scaled
+from probelight.render.colours import CARD, INK, Colour, colourise, is_signed, scaled
 from probelight.render.images import stretched
 from probelight.render.scene import Scene
 
@@ -26,7 +26,7 @@ class SignalTiles:
 
     def maps(self, attribution: Attribution) -> list[Image.Image]:
         signed = is_signed(attribution)
-        levels = scaled(F.adaptive_avg_pool1d(drawn_values(attribution).float(), WIDTH))
+        levels = scaled(F.adaptive_avg_pool1d(attribution.evidence.float(), WIDTH))
         bands = [Image.fromarray(row[None]).resize((WIDTH, HEIGHT)) for row in colourise(levels, signed)]
         return [
             _drawn_over(band, curves, INK if signed else CYAN) for band, curves in zip(bands, self.curves, strict=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from probelight.engine.attribution import Attribution
 from probelight.render import lettering
-from probelight.render.colours import FAINT, PAPER, colourise, drawn_values, is_signed, scaled
+from probelight.render.colours import FAINT, PAPER, colourise, is_signed, scaled
 from probelight.render.scene import Naming, Scene
 
 NAMES, VALUES, BARS = 180, 56, 104  # widths of the three columns
@@ -32,7 +32,7 @@ class TableTiles:
         """Every map shows the values of its features."""
 
     def maps(self, attribution: Attribution) -> list[Image.Image]:
-        signed, values = is_signed(attribution), drawn_values(attribution).float().nan_to_num(0, 0, 0)
+        signed, values = is_signed(attribution), attribution.evidence.float().nan_to_num(0, 0, 0)
         levels = (values / values.abs().amax(1, keepdim=True)).nan_to_num(0)
         ranked = levels.abs().topk(min(MOST_PER_SAMPLE, levels.shape[1])).indices.tolist()
         # A bar's length shows its size, so its colour need only show the sign.

@@ -6,7 +6,7 @@ from PIL import Image
 
 from probelight.engine.attribution import Attribution
 from probelight.render import lettering
-from probelight.render.colours import PAPER, colourise, drawn_values, is_signed, scaled
+from probelight.render.colours import PAPER, colourise, is_signed, scaled
 from probelight.render.scene import Scene
 
 WIDTH = 440
@@ -36,7 +36,7 @@ class TextTiles:
         """Every map shows the text."""
 
     def maps(self, attribution: Attribution) -> list[Image.Image]:
-        levels = scaled(drawn_values(attribution))
+        levels = scaled(attribution.evidence)
         tiles = []
         for text, sizes, colours in zip(
             self.texts, levels.abs().tolist(), colourise(levels, is_signed(attribution)), strict=True

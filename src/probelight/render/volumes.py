@@ -8,7 +8,7 @@ from torch import Tensor
 
 from probelight.engine.attribution import Attribution
 from probelight.render import lettering
-from probelight.render.colours import FAINT, PAPER, drawn_values, is_signed, scaled
+from probelight.render.colours import FAINT, PAPER, is_signed, scaled
 from probelight.render.images import as_pixels, fitted, natural_colours, overlays, smoothed
 from probelight.render.scene import Scene
 
@@ -32,7 +32,7 @@ class VolumeTiles:
         return self._strips([Image.fromarray(image) for image in as_pixels(self.images)])
 
     def maps(self, attribution: Attribution) -> list[Image.Image]:
-        slices = fitted(smoothed(self._slices(drawn_values(attribution)[:, None].float()), SIDE), SIDE)[:, 0]
+        slices = fitted(smoothed(self._slices(attribution.evidence[:, None].float()), SIDE), SIDE)[:, 0]
         levels = scaled(slices.unflatten(0, self.chosen.shape)).flatten(0, 1)  # one scale for a sample's slices
         return self._strips(overlays(self.images, levels, is_signed(attribution)))
 

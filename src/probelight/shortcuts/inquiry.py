@@ -37,15 +37,14 @@ class Verdict:
     region: str
     where: dict[str, Any]
     effect: float  # the share of the right class's probability that is lost, beyond what the controls lose
-    margin: float  # half the width of its 99% interval
-    control: float
+    uncertainty: float  # half the width of its 99% interval
     samples: int
     threshold: float
     evidence: Evidence
 
     @property
     def alerts(self) -> bool:
-        return self.effect - self.margin >= self.threshold
+        return self.effect - self.uncertainty >= self.threshold
 
 
 def inquire(
@@ -97,7 +96,7 @@ def _test(bench: Bench, suspect: Suspect, pairs: Pairs) -> Verdict:
         controls.append(bench.losses(suspect.elsewhere, pairs.rows, pairs.other))
     control = max(controls, key=lambda losses: float(losses.mean()))
     effects = lost - control
-    margin = Z_99 * float(effects.std()) / math.sqrt(len(effects))
+    uncertainty = Z_99 * float(effects.std()) / math.sqrt(len(effects))
     strongest = effects.topk(min(EXAMPLES, len(effects))).indices
     evidence = _evidence(bench, suspect, pairs.rows[strongest], pairs.other[strongest])
     threshold = suspect.threshold(pairs, lost)
@@ -105,8 +104,7 @@ def _test(bench: Bench, suspect: Suspect, pairs: Pairs) -> Verdict:
         suspect.region,
         suspect.where,
         float(effects.mean()),
-        margin,
-        float(control.mean()),
+        uncertainty,
         len(pairs),
         threshold,
         evidence,

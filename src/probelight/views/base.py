@@ -57,8 +57,8 @@ class View:
     def show(self, snapshot: Snapshot) -> None:
         raise NotImplementedError
 
-    def forget(self) -> None:
-        """The samples have changed."""
+    def forget(self, prefix: str) -> None:
+        """The samples of the snapshots with this prefix have changed. Validation and test each have their own."""
 
 
 class TooFewSamplesError(ProbelightError):

@@ -15,25 +15,25 @@ class EmbeddingMap(View):
     fewest_samples = 16
 
     def __init__(self) -> None:
-        self.points: Tensor | None = None
+        self.points: dict[str, Tensor] = {}
 
     def show(self, snapshot: Snapshot) -> None:
         (layer, features), scene = list(snapshot.features.items())[-1], snapshot.scene
         left, sizes, _ = torch.linalg.svd(features.mean.double() - features.mean.double().mean(0), full_matrices=False)
         components = left * sizes
         points = torch.nn.functional.pad(components, (0, 1))[:, :2]
-        self.points = points if self.points is None else aligned(points, self.points)
+        points = self.points[snapshot.prefix] = aligned(points, self.points.get(snapshot.prefix, points))
         outcome = scene.outcome
         classes = outcome.prediction if outcome.label is None else outcome.label
         shown = float((sizes[:2].square().sum() / sizes.square().sum()).nan_to_num(0))
         title = f"{snapshot.record.when}: {layer.name} ({shown:.0%} of its variance)"
-        snapshot.log("embedding", embedding_map(title, self.points, classes, outcome.mistaken, scene.name_of))
+        snapshot.log("embedding", embedding_map(title, points, classes, outcome.mistaken, scene.name_of))
         vectors = features.mean if features.mean.shape[1] <= MOST_DIMENSIONS else components[:, :MOST_DIMENSIONS]
-        columns = scene.columns() | {"x": self.points[:, 0].tolist(), "y": self.points[:, 1].tolist()}
+        columns = scene.columns() | {"x": points[:, 0].tolist(), "y": points[:, 1].tolist()}
         snapshot.record.embeddings[f"{snapshot.prefix}/vectors"] = Embedding(vectors.float(), columns)
 
-    def forget(self) -> None:
-        self.points = None
+    def forget(self, prefix: str) -> None:
+        self.points.pop(prefix, None)
 
 
 def aligned(points: Tensor, previous: Tensor) -> Tensor:

@@ -11,16 +11,17 @@ class Similarity(View):
     fewest_samples = 64
 
     def __init__(self) -> None:
-        self._previous: dict[str, Tensor] = {}
+        self._previous: dict[str, dict[str, Tensor]] = {}
 
     def show(self, snapshot: Snapshot) -> None:
+        previous = self._previous.setdefault(snapshot.prefix, {})
         for layer, features in snapshot.features.items():
-            if layer.name in self._previous:
-                snapshot.log(f"{layer.name}/cka", cka(features.mean, self._previous[layer.name]))
-            self._previous[layer.name] = features.mean
+            if layer.name in previous:
+                snapshot.log(f"{layer.name}/cka", cka(features.mean, previous[layer.name]))
+            previous[layer.name] = features.mean
 
-    def forget(self) -> None:
-        self._previous = {}
+    def forget(self, prefix: str) -> None:
+        self._previous.pop(prefix, None)
 
 
 def cka(first: Tensor, second: Tensor) -> Tensor:

@@ -76,9 +76,8 @@ class Record:
         return not (self.scalars or self.pictures or self.texts)
 
     def aggregates(self) -> "Record":
-        """Without anything that comes from single samples. An alert's text may quote their tokens."""
-        alerts = [(title, "See the callback's `findings`.") for title, _ in self.alerts]
-        return Record(self.step, self.epoch, self.stage, self.scalars, alerts=alerts)
+        """Without anything that comes from single samples."""
+        return Record(self.step, self.epoch, self.stage, self.scalars, alerts=self.alerts)
 
 
 def wrapped(text: str) -> str:

@@ -17,7 +17,6 @@ from probelight.engine.rules.rewriting import (
     is_live,
     only_input_is_live,
     redirected,
-    with_slope,
 )
 from probelight.engine.watching import Operation
 from probelight.messages import NotApplicableError
@@ -58,7 +57,7 @@ class DeepLiftRules(Rewriter):
         if name in WRITTEN_OUT:
             return partial(self._in_steps, WRITTEN_OUT[name])
         if name in _ELEMENTWISE and only_input_is_live(operation):
-            return partial(self._paired, _rescale, 1)
+            return partial(self._paired, _rescale_relu if name == "relu" else _rescale, 1)
         if name in _PRODUCTS and is_live(operation.input) and is_live(second):
             return partial(self._paired, _product, 2)
         if name in _QUOTIENTS and is_live(second) and not operation.kwargs:
@@ -77,7 +76,7 @@ class DeepLiftRules(Rewriter):
         operands = [operation.input, *operation.args[1:count]]
         if self.recording:
             self._recorded.append((operation.name, [operand.detach().clone() for operand in operands]))
-            return operation.on(*operands)
+            return operation.run()
         name, before = self._recorded.popleft() if self._recorded else ("", [])
         if name != operation.name or [x.shape for x in before] != [x.shape for x in operands]:
             raise NotApplicableError(_OTHER_WAY)
@@ -89,9 +88,24 @@ def _is_unchanged(now: Tensor, before: Tensor, scale: float = 0) -> Tensor:
     return (now - before).abs() <= 0.3 * math.sqrt(torch.finfo(now.dtype).eps) * (now.abs() + scale)
 
 
+def _with_slope(operation: Operation) -> tuple[Tensor, Tensor]:
+    """The result and the derivative of an operation that works on each element alone."""
+    input = operation.input.detach().requires_grad_()
+    output = operation.on(input)
+    return output.detach(), torch.autograd.grad(output, input, torch.ones_like(output))[0]
+
+
+def _rescale_relu(operation: Operation, before: Tensor) -> Tensor:
+    """The commonest case, in half the steps: a ReLU's change is exact however small."""
+    now = operation.input.detach()
+    output = now.relu()
+    ratio = (output - before.relu()).div_(now - before)
+    return redirected(output, operation.input, torch.where(now == before, now > 0, ratio).mul)
+
+
 def _rescale(operation: Operation, before: Tensor) -> Tensor:
     now = operation.input.detach()
-    output, slope = with_slope(operation)
+    output, slope = _with_slope(operation)
     # Near zero, the change of a function that is not zero there is lost in the rounding of its output.
     unchanged = _is_unchanged(now, before, scale=operation.name in _OFFSET)
     ratio = torch.where(unchanged, slope.nan_to_num(0, 0, 0), (output - operation.on(before)) / (now - before))

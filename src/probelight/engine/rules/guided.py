@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from probelight.engine.rules.rewriting import RECTIFIERS, Rewriter, Rule, only_input_is_live, redirected, with_slope
+from probelight.engine.rules.rewriting import RECTIFIERS, Rewriter, Rule, only_input_is_live, redirected
 from probelight.engine.watching import Operation
 
 
@@ -19,5 +19,6 @@ class PositiveGradients(Rewriter):
         self.rectifiers += 1
         if not self.times_slope:
             return redirected(operation.on(operation.input.detach()), operation.input, Tensor.relu)
-        output, slope = with_slope(operation)
-        return redirected(output, operation.input, lambda gradient: gradient.relu() * slope)
+        output: Tensor = self.accept(operation)
+        output.register_hook(Tensor.relu)
+        return output

@@ -31,9 +31,11 @@ class LrpRules(Rewriter):
     def rule_for(self, operation: Operation) -> Rule | None:
         name = operation.name
         if name in ("max", "min", "amax", "amin", "maximum", "minimum") or "max_pool" in name or "lp_pool" in name:
-            return self._plain
+            return self.accept
         if not only_input_is_live(operation):
             return None
+        if name == "relu":
+            return self.accept  # its slope is its output over its input
         if name in ACTIVATIONS:
             return self._activation
         if name in _WEIGHTED and len(operation.args) > 1:
@@ -42,12 +44,6 @@ class LrpRules(Rewriter):
         if name == "batch_norm" and follows and operation.kwargs.get("training") is False:
             return self._folded
         return None
-
-    def _plain(self, operation: Operation) -> Any:
-        before = upstream(node_of(x) for x in operation.args if isinstance(x, Tensor))
-        result = operation.run()
-        self.accepted |= upstream([node_of(result[0] if isinstance(result, tuple) else result)]) - before
-        return result
 
     def _activation(self, operation: Operation) -> Tensor:
         """Relevance goes through unchanged."""
@@ -91,7 +87,7 @@ class LrpRules(Rewriter):
             sizes = layer(input.abs(), weight.abs(), None if bias is None else bias.abs())
             shares = output + self.gamma / 2 * (output + output.detach().sign() * sizes)
         if shares is not output:
-            self.accepted |= upstream([shares.grad_fn], without=node_of(input))
+            self.accepted |= upstream([shares.grad_fn], without=[node_of(input)])
         total = shares.detach()
         factor = (output.detach() / (total + self.epsilon * torch.where(total < 0, -1, 1))).nan_to_num(0, 0, 0)
         return redirected(output.clone() if shares is output else output, shares, factor.mul)

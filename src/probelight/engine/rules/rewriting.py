@@ -41,13 +41,6 @@ def redirected(value: Tensor, source: Tensor, backward: Backward = lambda gradie
     return result
 
 
-def with_slope(operation: Operation) -> tuple[Tensor, Tensor]:
-    """The result and the derivative of an operation that works on each element alone."""
-    input = operation.input.detach().requires_grad_()
-    output = operation.on(input)
-    return output.detach(), torch.autograd.grad(output, input, torch.ones_like(output))[0]
-
-
 def is_live(value: Any) -> bool:
     """Whether it depends on the explained input. Weights are detached, so nothing else needs a gradient."""
     return isinstance(value, Tensor) and value.requires_grad
@@ -75,7 +68,7 @@ class Rewriter(Interceptor):
         rule = self.rule_for(operation) if live else None
         if rule is not None:
             result = rule(operation)
-            return operation.input.copy_(result) if operation.in_place else result
+            return operation.input.copy_(result) if operation.in_place and result is not operation.input else result
         result = self.look_inside(operation) if live else operation.run()
         gate = next((self._gates[id(x)][1] for x in arguments if id(x) in self._gates), None)
         gate = operation.name if live and operation.name in _COMPARISONS else gate
@@ -84,6 +77,13 @@ class Rewriter(Interceptor):
                 self._gated[result.grad_fn] = f"a mask from `{gate}`"
             else:
                 self._gates[id(result)] = (result, gate)
+        return result
+
+    def accept(self, operation: Operation) -> Any:
+        """Runs an operation whose plain gradient is right."""
+        operands = {node_of(x) for x in (operation.input, *operation.args) if isinstance(x, Tensor)}
+        result = operation.run()
+        self.accepted |= upstream([node_of(result[0] if isinstance(result, tuple) else result)], without=operands)
         return result
 
     def without_rule(self, scores: Tensor) -> list[str]:
