@@ -6,6 +6,7 @@ import torch
 import wandb
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from sklearn.datasets import load_wine
+from sklearn.decomposition import PCA
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset
@@ -15,7 +16,7 @@ from probelight.views import ClassImages, Concepts, EmbeddingMap, TopPatches, Un
 from probelight.views.similarity import cka
 from tests.support.architectures import ready
 from tests.support.logs import picture, read_tensorboard, read_wandb
-from tests.support.training import Classifier, Images, fit, loader, small_cnn, trainer
+from tests.support.training import Classifier, Images, Model, fit, loader, small_cnn, trainer
 from tests.test_faults import warned
 
 
@@ -196,3 +197,11 @@ def test_test_samples_are_not_compared_with_validations():
     running = fit(RepresentationMonitor(views=["similarity", "embedding"]), val=loader(Images(64)))
     running.test(running.model, loader(Images(80, seed=4)), verbose=False)
     assert [key for key in running.callback_metrics if key.startswith("xai/")] == ["xai/test/representation/seconds"]
+
+
+def test_the_embedding_is_what_the_head_reads_however_it_is_pooled():
+    net = Model(lambda m, x: m.head(m.body(x).amax((2, 3))), body=small_cnn()[:5], head=nn.Linear(8, 4)).eval()
+    data, view = Images(64), EmbeddingMap()
+    assert "net.head.input/dead_fraction" in logged(RepresentationMonitor(also=[view]), net, data)
+    expected = PCA(2).fit_transform(net.body(data.images).amax((2, 3)).detach().double())
+    assert_close(torch.pdist(view.points["xai/representation"]), torch.pdist(torch.tensor(expected)), atol=1e-5, rtol=0)

@@ -55,7 +55,7 @@ def score_of(detector, model, data):
 @pytest.mark.parametrize("wrap", [lambda data: data, Stream], ids=["indexed", "stream"])
 def test_a_mark_is_found_with_its_true_effect(wrap):
     detector = ShortcutDetector()
-    with warned("predictions depend on the region at rows.*± 0%.*`expected=`"):
+    with warned("predictions depend on the region at rows.*± 0.0%.*`expected=`"):
         score = score_of(detector, Fixed(mark), wrap(scenes()))
     (finding,) = detector.findings
     (top, bottom), (left, right) = finding.where["box"]

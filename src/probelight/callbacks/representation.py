@@ -97,7 +97,8 @@ class RepresentationMonitor(ProbingCallback[bool]):
             raise ProbelightError("It needs inputs that all have one size. Leave it out for this model.")
         layers = [named_layer(survey, name) for name in self.layers] if self.layers else layers_through_depth(survey)
         self.messages.inform(f"watching {', '.join(layer.name for layer in layers)}.")
-        views = [view for view in self.views if self._attempt(view, partial(view.prepare, survey))]
+        fitting = [view for view in self.views if view not in self._optional or survey.plan.layout.kind in view.kinds]
+        views = [view for view in fitting if self._attempt(view, partial(view.prepare, survey))]
         return Outline(survey.plan, layers, views)
 
     def _show(self, run: Run, call: Call, outline: Outline) -> None:

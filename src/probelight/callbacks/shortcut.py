@@ -50,7 +50,7 @@ class Finding:
     def __str__(self) -> str:
         return (
             f"Epoch {self.epoch}: predictions depend on {self.region}. Taking it from a sample of another class "
-            f"removes {self.effect:.0%} ± {self.uncertainty:.0%} of the right class's probability, beyond the controls "
+            f"removes {self.effect:.0%} ± {self.uncertainty:.1%} of the right class's probability, beyond the controls "
             f"({self.samples} samples, 99% interval). This shows reliance, not guilt: look at the evidence, and if the "
             "model should use this, declare it with `expected=`."
         )
@@ -202,7 +202,7 @@ class ShortcutDetector(ProbingCallback[Share]):
             evidence.inputs, evidence.mask, run.track.plan.layout, evidence.outcome, names, self.naming_for(run)
         )
         subtitle = (
-            f"Swapping it removes {verdict.effect:.0%} ± {verdict.uncertainty:.0%} of the right class's probability."
+            f"Swapping it removes {verdict.effect:.0%} ± {verdict.uncertainty:.1%} of the right class's probability."
         )
         maps = {"region": Attribution(evidence.marks, evidence.marks)}
         return Sheets(scene, maps, when, subtitle).comparison(verdict.region)

@@ -57,14 +57,24 @@ def layers_through_depth(survey: Survey) -> list[Layer]:
     # Of the modules that return one tensor, the outermost.
     outputs = list({x.edge.node: x for x in survey.trace.modules if x.edge.node in leading and x.alone}.values())
     outputs = [x for x in outputs if x.shape[0] == TRACED or as_layer(survey, x).arrangement.grid]
-    while len(outputs) > 1 and readout and math.prod(outputs[-1].shape) == TRACED * math.prod(readout.shape):
-        outputs.pop()  # the logits
+
+    def is_logits(output: ModuleOutput) -> bool:
+        return readout is not None and math.prod(output.shape) == TRACED * math.prod(readout.shape)
+
+    while outputs and is_logits(outputs[-1]):
+        outputs.pop()
     trunk = [x for x in outputs if source not in upstream([score], without=[x.edge.node])] or outputs
-    if not trunk:
+    linear = [x for x in survey.trace.modules if isinstance(x.module, nn.Linear) and x.edge.node in leading]
+    if linear and is_logits(linear[-1]) and (not trunk or as_layer(survey, trunk[-1]).arrangement.grid):
+        # What the head reads was pooled by a function, and perhaps not by a mean.
+        last = Layer(linear[-1].name, linear[-1].call, Arrangement(()), at_input=True)
+    elif trunk:
+        last = as_layer(survey, trunk.pop())
+    else:
         raise NotApplicableError("No layer of this model can be watched: it has none, or it is TorchScript.")
-    blocks = [x for x in trunk[:-1] if not any(word in operation_name(x.edge.node) for word in _PASSED_OVER)]
+    blocks = [x for x in trunk if not any(word in operation_name(x.edge.node) for word in _PASSED_OVER)] or trunk
     count = min(LAYERS - 1, len(blocks))
-    return [as_layer(survey, x) for x in [blocks[step * len(blocks) // count] for step in range(count)] + trunk[-1:]]
+    return [*(as_layer(survey, blocks[step * len(blocks) // count]) for step in range(count)), last]
 
 
 def units_of(layer: Layer, output: Tensor) -> Tensor:

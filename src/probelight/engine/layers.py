@@ -22,10 +22,11 @@ class Layer:
     path: str  # for `get_submodule`
     call: int  # which of the module's calls in a pass
     arrangement: Arrangement
+    at_input: bool = False  # what goes into the module, not what comes out
 
     @property
     def name(self) -> str:
-        return plain_name(self.path)
+        return plain_name(self.path) + ".input" * self.at_input
 
 
 def plain_name(path: str) -> str:

@@ -208,7 +208,10 @@ class Passes:
                 return trees.substitute(output, {found[0]: edit(found[1])})
             return None
 
-        return self.call.module.get_submodule(layer.path).register_forward_hook(replace_output)
+        module = self.call.module.get_submodule(layer.path)
+        if layer.at_input:
+            return module.register_forward_pre_hook(lambda _, args: replace_output(module, None, args))
+        return module.register_forward_hook(replace_output)
 
     def _share(self, rows: slice) -> SharedPass:
         call = self.call.take(range(len(self))[rows])
