@@ -38,6 +38,9 @@ class _Scratch:
         self.seed = seed
         self.undo = undo
         self.seen: dict[int, tuple[Any, Any]] = {}  # the original is held so that its id is not used again
+        # Most are a module's unused hook tables. An undo step for each would wake the garbage collector.
+        self.empty: list[Any] = []
+        undo.callback(self.clear_empty)
 
     def enter(self, owner: Any, in_model: bool) -> None:
         if not hasattr(owner, "__dict__") or inspect.isroutine(owner) or inspect.isclass(owner):
@@ -63,6 +66,9 @@ class _Scratch:
         if type(value) is tuple and len(value) <= LONGEST_VISITED:
             items = tuple(self.stand_in(item, in_model) for item in value)
             return value if all(map(operator.is_, items, value)) else items
+        if isinstance(value, dict | list | deque | set) and not value:
+            self.empty.append(value)
+            return value
         self.seen[id(value)] = (value, value)
         if isinstance(value, dict | list | deque | set):
             self.borrow_container(value, in_model)
@@ -71,6 +77,10 @@ class _Scratch:
         elif _is_safe_to_enter(value):
             self.enter(value, in_model)
         return value
+
+    def clear_empty(self) -> None:
+        for container in filter(None, self.empty):
+            container.clear()
 
     def borrow_container(self, container: Any, in_model: bool) -> None:
         contents = dict(container) if isinstance(container, dict) else list(container)
