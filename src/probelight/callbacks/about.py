@@ -15,7 +15,7 @@ Each map has its own scale. A red caption is a mistake.
 
 
 def about(information: Sequence[str], scenes: Mapping[str, Scene]) -> str:
-    lines = ["Chosen automatically", *(f"- {text}" for text in information)]
+    lines = ["Chosen automatically", *(f"- {text}" for text in information), "", HOW_TO_READ]
     # Here the dashboard's own fonts show the names, also those for which the training machine has no font.
     classes = {
         number: scene.naming.classes[number]
@@ -26,4 +26,4 @@ def about(information: Sequence[str], scenes: Mapping[str, Scene]) -> str:
     }
     if classes:
         lines += ["", "Classes in the probe", *(f"- {number}: {name}" for number, name in list(classes.items())[:64])]
-    return "\n".join([*lines, "", HOW_TO_READ])
+    return "\n".join(lines)
