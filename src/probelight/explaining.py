@@ -118,8 +118,7 @@ class Explainer:
 
     def worst(self, call: Call, count: int, chunker: Chunker) -> list[int]:
         """The samples with the highest loss, the worst first."""
-        chunker.fit(self.plan.bytes_per_sample, device_of(call.module))
-        passes = Passes(call, range(call.size), None, self.plan, [], chunker, self.seed, self.messages)
+        passes = Passes.over_all(call, self.plan, chunker, self.seed, self.messages)
         loss = chunker.attempt(lambda: passes.shared).outcome.loss
         if loss is None:
             raise ArgumentError("`Probe(worst=)` needs the labels of a classification or regression. Pass `label=`.")

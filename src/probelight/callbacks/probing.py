@@ -21,7 +21,6 @@ from probelight.callbacks.track import Track
 from probelight.engine.batch import Batch
 from probelight.engine.call import Call, Forward
 from probelight.engine.chunks import Chunker
-from probelight.engine.isolation import device_of
 from probelight.engine.layout import Kind
 from probelight.engine.options import Options, Target
 from probelight.engine.passes import Passes
@@ -183,8 +182,7 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
 
     def passes_for(self, call: Call, plan: Plan, seed: int) -> Passes:
         """Over all the samples of `call`, on this rank."""
-        self.chunker.fit(plan.bytes_per_sample, device_of(call.module))
-        return Passes(call, range(call.size), None, plan, [], self.chunker, seed, self.messages)
+        return Passes.over_all(call, plan, self.chunker, seed, self.messages)
 
     def _take_samples(self, ranks: Ranks, track: Track, loaders: list[Any]) -> Samples | None:
         samples = None

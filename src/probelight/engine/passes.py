@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from probelight.engine import trees
 from probelight.engine.attribution import Attribution
 from probelight.engine.call import Call
 from probelight.engine.chunks import Chunker
+from probelight.engine.isolation import device_of
 from probelight.engine.layers import Layer
 from probelight.engine.plan import Needs, Plan
 from probelight.engine.rows import Rows, indices, select
@@ -67,6 +68,12 @@ class Passes:
         self._needs = needs
         self._outcome: Outcome | None = None
         self.memo: dict[Any, Tensor] = {}  # for results that several methods' statistics share
+
+    @classmethod
+    def over_all(cls, call: Call, plan: Plan, chunker: Chunker, seed: int, messages: Messages) -> Self:
+        """For all the samples of `call`, with no background, in chunks that fit the memory."""
+        chunker.fit(plan.bytes_per_sample, device_of(call.module))
+        return cls(call, range(call.size), None, plan, [], chunker, seed, messages)
 
     def __len__(self) -> int:
         return len(self.positions)

@@ -53,8 +53,7 @@ class ModelStatistic(Statistic):
             call = call_for(model, inputs, forward)
             survey, chunker = Survey(call, options, messages), Chunker()
             needs = Needs() if built is None else built.needs(survey)
-            passes = Passes(call, range(call.size), None, survey.plan, [], chunker, 0, messages)
-            chunker.fit(survey.plan.bytes_per_sample, passes.inputs.device)
+            passes = Passes.over_all(call, survey.plan, chunker, 0, messages)
             chunker.attempt(lambda: passes.shared)
             maps = maps.apply(lambda tensor: tensor.to(passes.inputs.device))
             values = chunker.attempt(lambda: self.measure(maps, passes, built, needs))[self.name]
