@@ -23,6 +23,9 @@ def test_deletion_and_insertion_follow_the_maps_order():
     maps = explain(model, x, "input_x_gradient", target=1)["input_x_gradient"]
     for kind, logits in ((metrics.Deletion, [3.5, -0.5, -1.5, -2, 0]), (metrics.Insertion, [0, 4, 5, 5.5, 3.5])):
         assert_close(kind(steps=4)(maps, model, x), torch.trapezoid(torch.tensor(logits).sigmoid(), dx=0.25))
+    # The second baseline is the sample itself, whose curve is flat.
+    both = metrics.Deletion(steps=4, baselines=torch.cat([0 * x, x]))(maps, model, x)
+    assert_close(both, (metrics.Deletion(steps=4)(maps, model, x) + torch.tensor(3.5).sigmoid()) / 2)
     assert metrics.AverageDrop()(maps, model, x) == 0
     wrong = torch.tensor([[0.0, 1, 0.5, 0]])
     assert_close(metrics.AverageDrop()(wrong, model, x, target=1), 1 - 0.5 / torch.tensor(3.5).sigmoid())
@@ -47,7 +50,7 @@ def test_sensitivity_matches_captum():
     hook = model.register_forward_pre_hook(lambda _, args: seen.append(args[0].detach().clone()))
     ours = metrics.Sensitivity(radius=0.1)(maps, model, images, "saliency")
     hook.remove()
-    noisy = torch.cat(seen[-8:])
+    noisy = torch.cat(seen)[-8:]
     assert 0.09 < (noisy - images).abs().max() <= 0.1
     saliency = captum.attr.Saliency(model).attribute
     theirs = captum.metrics.sensitivity_max(saliency, images, lambda x: noisy, n_perturb_samples=8, target=1, abs=False)

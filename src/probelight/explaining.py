@@ -13,10 +13,10 @@ from probelight.engine.attribution import Attribution
 from probelight.engine.call import Call, Forward, call_for
 from probelight.engine.chunks import Chunker
 from probelight.engine.inputs import ImageList
-from probelight.engine.isolation import device_of, isolated
+from probelight.engine.isolation import isolated
 from probelight.engine.layout import Kind
 from probelight.engine.options import Options, Target
-from probelight.engine.passes import Passes, completed
+from probelight.engine.passes import Passes
 from probelight.engine.plan import Needs, Plan, Survey
 from probelight.engine.rows import padded_cat
 from probelight.engine.tasks import Outcome
@@ -110,7 +110,6 @@ class Explainer:
         guard: Guard = nullcontext,
     ) -> Explanation:
         """Explains the samples of `call` at `positions`."""
-        chunker.fit(self.plan.bytes_per_sample, device_of(call.module))
         if not isinstance(self.plan.feed, ImageList):
             return self._run(call, positions, background, chunker, guard)
         # One image at a time: together, a detector would pad them all to one size and shift their maps.
@@ -118,8 +117,7 @@ class Explainer:
 
     def worst(self, call: Call, count: int, chunker: Chunker) -> list[int]:
         """The samples with the highest loss, the worst first."""
-        passes = Passes.over_all(call, self.plan, chunker, self.seed, self.messages)
-        loss = chunker.attempt(lambda: passes.shared).outcome.loss
+        loss = Passes(call, self.plan, chunker, self.seed, self.messages).begin().shared.outcome.loss
         if loss is None:
             raise ArgumentError("`Probe(worst=)` needs the labels of a classification or regression. Pass `label=`.")
         return list(loss.nan_to_num(torch.inf).argsort(descending=True, stable=True)[:count].tolist())
@@ -127,11 +125,8 @@ class Explainer:
     def _run(
         self, call: Call, positions: Sequence[int], background: Call | None, chunker: Chunker, guard: Guard
     ) -> Explanation:
-        call = call.take(positions)
-        passes = Passes(
-            call, positions, background, self.plan, self.methods.values(), chunker, self.seed, self.messages
-        )
-        outcome = chunker.attempt(lambda: passes.shared).outcome
+        call, all_needs = call.take(positions), self.methods.values()
+        passes = Passes(call, self.plan, chunker, self.seed, self.messages, all_needs, positions, background).begin()
         attributions = {}
         for method, needs in self.methods.items():
             with guard(method.name):
@@ -139,13 +134,13 @@ class Explainer:
                     found = chunker.attempt(partial(method.attribute, passes, needs))
                 except NotApplicableError as error:
                     raise NotApplicableError(f"{method.name} cannot explain this model. {error}") from None
-                attributions[method.name] = completed(found, passes)
+                attributions[method.name] = passes.completed(found)
             for statistic in self.statistics if method.name in attributions else ():
                 with guard(f"{statistic.name} of {method.name}"):
-                    found = attributions[method.name]
-                    measured = chunker.attempt(partial(statistic.measure, found, passes, method, needs))
+                    found, again = attributions[method.name], partial(method.again, passes, needs)
+                    measured = chunker.attempt(partial(statistic.measure, found, passes, again))
                     attributions[method.name] = replace(found, measures=found.measures | measured)
-        given = call.arguments.fields[self.plan.feed.path]
+        given, outcome = self.plan.feed.given(call), chunker.attempt(lambda: passes.shared).outcome
         return Explanation(attributions, outcome, given.detach() if isinstance(given, Tensor) else passes.inputs)
 
 

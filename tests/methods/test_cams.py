@@ -11,7 +11,7 @@ from probelight.methods import AblationCAM, EigenCAM, GradCAM, HiResCAM, LayerCA
 from probelight.methods.registry import BY_NAME
 from tests.methods.test_defaults import flops
 from tests.support.networks import RELUS, networks, separate_relus
-from tests.support.training import small_cnn
+from tests.support.training import Model, small_cnn
 
 IMAGES = torch.randn(3, 3, 14, 18, generator=torch.Generator().manual_seed(1))
 ONE_PASS = [
@@ -80,6 +80,62 @@ def test_a_negative_score_does_not_turn_ablationcam_over():
         found = explain(model, IMAGES, AblationCAM(), target=2)["ablationcam"].values
         maps.append(found / found.max())
     assert_close(maps[0], maps[1], atol=0.02, rtol=0)
+
+
+def ablationcam_by_definition(model, layer):
+    seen, dropped = [], []
+
+    def ablate(_, __, output):
+        seen.append(output.clone())
+        return output.index_fill(1, torch.tensor(dropped, dtype=torch.long), 0)
+
+    with layer.register_forward_hook(ablate), torch.no_grad():
+        whole, total = model(IMAGES.double())[:, 1], 0
+        for channel in range(seen[0].shape[1]):
+            dropped[:] = [channel]
+            total += ((whole - model(IMAGES.double())[:, 1]) / whole.abs())[:, None, None] * seen[0][:, channel]
+    return total.relu()
+
+
+def skip_edited_in_place(m, x):
+    skip = m.stem(x)
+    skip += m.layer(skip)
+    return m.head(skip)
+
+
+def skip_through_a_list(m, x):
+    return m.head(m.layer(m.stem(x)) + m.stem.kept.pop())
+
+
+def activation_whose_result_is_dropped(m, x):
+    x = m.stem(x)
+    m.relu(x)
+    return m.head(m.layer(x) + x)
+
+
+@pytest.mark.parametrize("run", [skip_edited_in_place, skip_through_a_list, activation_whose_result_is_dropped])
+def test_ablationcam_is_right_however_earlier_layers_reach_later_ones(run):
+    head = nn.Sequential(nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(7, 2))
+    stem = nn.Sequential(nn.Conv2d(3, 7, 3), nn.SiLU())
+    model = Model(run, stem=stem, relu=nn.ReLU(inplace=True), layer=nn.Conv2d(7, 7, 1), head=head).double()
+    stem.kept = []
+    stem[0].register_forward_hook(lambda _, __, output: stem.kept.append(output))
+    expected = ablationcam_by_definition(model, model.layer)
+    stem.kept.clear()
+    assert expected.max() > 0
+    for chunk_size in (2, 6, 64):
+        found = explain(model, IMAGES.double(), AblationCAM("layer"), target=1, chunk_size=chunk_size)
+        assert_close(found["ablationcam"].values, expected)
+
+
+def test_ablationcam_runs_the_layers_before_its_own_only_a_few_times():
+    gate = Model(lambda m, x: x * m.excite(x).sigmoid(), excite=nn.Conv2d(64, 64, 1))
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 2), nn.Softmax(1)]
+    model = nn.Sequential(nn.Conv2d(3, 64, 3), gate, nn.Conv2d(64, 64, 3), *head).double()
+    method, found = AblationCAM("2"), {}
+    cost = flops(lambda: found.update(explain(model, IMAGES.double(), method, target=1, chunk_size=3)))
+    assert cost < 5 * flops(lambda: model(IMAGES.double()))
+    assert_close(found["ablationcam"].values, ablationcam_by_definition(model[:-1], model[2]))
 
 
 @given(networks(["residual", "concatenate", "batch norm"], RELUS))

@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from probelight import ProbelightError, ProbelightWarning, explain
+from probelight.engine import coalitions
 from probelight.methods import LIME, KernelSHAP, Occlusion
 from tests.methods.test_defaults import Function
 from tests.support.networks import networks, separate_relus
@@ -46,6 +47,28 @@ def test_kernel_shap_converges():
     exact, *sampled = (explain(model, x, KernelSHAP(n), target=0)["kernel_shap"].values for n in (10**9, 128, 2048))
     errors = [(values - exact).norm() / exact.norm() for values in sampled]
     assert errors[1] < errors[0] / 3 < 0.1
+
+
+def test_chosen_coalitions_beat_drawn_ones(monkeypatch):
+    model, x = mlp(14), 3 * torch.randn(16, 14).double()
+
+    def values(samples):
+        coalitions.design.cache_clear()
+        return explain(model, x, KernelSHAP(samples), target=0)["kernel_shap"].values
+
+    exact, chosen = values(10**9), values(256)
+    monkeypatch.setattr(coalitions, "MOST_CHOSEN_PAIRS", 0)
+    drawn = values(256)
+    coalitions.design.cache_clear()
+    assert (chosen - exact).norm() < 0.8 * (drawn - exact).norm()
+
+
+@pytest.mark.parametrize(("players", "samples"), [(3, 4), (5, 28), (12, 24), (12, 2048), (12, 3000), (300, 700)])
+def test_kernel_shap_is_exact_for_pairwise_interactions_at_any_sufficient_budget(players, samples):
+    x, pairs = torch.randn(2, players).double(), torch.randn(players, players).double()
+    pairs += pairs.T.clone()
+    found = explain(Function(lambda x: x.sum(1) + ((x @ pairs) * x).sum(1)), x, KernelSHAP(samples))
+    assert_close(found["kernel_shap"].values, x + (x @ pairs) * x)
 
 
 @given(networks(), st.integers(12, 60))

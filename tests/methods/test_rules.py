@@ -18,10 +18,11 @@ from zennit.composites import LayerMapComposite
 
 from probelight import ProbelightError, explain
 from probelight.methods import LRP, DeepLIFT, DeepSHAP
+from tests.methods.test_defaults import flops
 from tests.support.architectures import ready
 from tests.support.networks import PLAIN_BLOCKS, RELUS, networks, separate_relus
 from tests.support.photos import normalised, photo_crops
-from tests.support.training import Model
+from tests.support.training import Model, small_cnn
 
 IMAGES = torch.randn(3, 3, 10, 12, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 RULE_METHODS = ["deeplift", "lrp", "guided_backprop", "deconvnet"]
@@ -194,3 +195,18 @@ def test_an_operation_without_a_rule_is_named(operation, named, caplog):
 def test_torchscript_is_refused(method):
     with pytest.raises(ProbelightError, match="TorchScript"):
         values_of(torch.jit.script(separate_relus()), method)
+
+
+@pytest.mark.parametrize(
+    ("method", "forwards"), [("guided_backprop", 2), ("deconvnet", 2), ("lrp", 4), ("deeplift", 3.2)]
+)
+def test_no_pass_is_made_twice(method, forwards):
+    model, images = small_cnn().eval(), torch.randn(64, 3, 12, 10)
+    assert flops(lambda: explain(model, images, method, chunk_size=8)) < (forwards + 0.1) * flops(lambda: model(images))
+
+
+def test_a_pass_under_rules_finds_the_same_predictions():
+    model, images = small_cnn().eval(), 10 * torch.randn(9, 3, 12, 10)
+    confidence, prediction = model(images).detach().softmax(1).max(1)
+    for found in explain(model, images, ["lrp", "deconvnet"], chunk_size=4).values():
+        assert_close((found.prediction, found.target, found.confidence), (prediction, prediction, confidence))

@@ -182,7 +182,7 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
 
     def passes_for(self, call: Call, plan: Plan, seed: int) -> Passes:
         """Over all the samples of `call`, on this rank."""
-        return Passes.over_all(call, plan, self.chunker, seed, self.messages)
+        return Passes(call, plan, self.chunker, seed, self.messages)
 
     def _take_samples(self, ranks: Ranks, track: Track, loaders: list[Any]) -> Samples | None:
         samples = None

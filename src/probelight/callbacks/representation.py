@@ -106,7 +106,7 @@ class RepresentationMonitor(ProbingCallback[bool]):
         features, outcome = self.chunker.attempt(partial(features_of, passes, outline.layers))
         if not all(own.mean.isfinite().all() for own in features.values()):
             raise ProbelightError("Some activations are not finite. The model has probably diverged: check the loss.")
-        inputs = call.arguments.fields[outline.plan.feed.path].detach().cpu()
+        inputs = outline.plan.feed.given(call).detach().cpu()
         scene = Scene(inputs, None, outline.plan.layout, outcome, run.samples.index, self.naming_for(run))
         snapshot = Snapshot(passes, features, scene, run.record, run.track.prefix)
 

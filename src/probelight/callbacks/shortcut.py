@@ -174,7 +174,7 @@ class ShortcutDetector(ProbingCallback[Share]):
             return regions_in(passes.call.batch, given, passes.layout.grid(passes.inputs), "expected")
         wanted = [given] if isinstance(given, str | int) else list(given)
         if kind == "text":
-            ids = passes.call.arguments.fields[passes.plan.feed.path].cpu()
+            ids = passes.plan.feed.given(passes.call).cpu()
             present = ids.unique().tolist()
             if (
                 self.naming.tokens is None

@@ -1,10 +1,12 @@
 """The attention weights of a pass, also where a fused kernel never forms them. Only our passes take the slow path."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from probelight.engine import explicit
@@ -21,10 +23,10 @@ class Weights:
 class AttentionRecorder(Interceptor):
     """Attention is a softmax over the product of two things that both depend on the input."""
 
-    def __init__(self) -> None:
+    def __init__(self, running: list[None]) -> None:
         super().__init__()
         self.found: list[Weights] = []
-        self.inside = False
+        self.running = running
 
     def intercept(self, operation: Operation) -> Any:
         if operation.name == "multi_head_attention_forward":
@@ -35,8 +37,19 @@ class AttentionRecorder(Interceptor):
         result = operation.run()
         over_keys = operation.name == "softmax" and operation.argument(1, "dim") in (-1, result.ndim - 1)
         if over_keys and result.ndim >= 3 and _follows_product(operation.input.grad_fn):
-            self.found.append(Weights(result, self.inside))
+            self.found.append(Weights(result, bool(self.running)))
         return result
+
+
+@contextmanager
+def calls_under_way(module: nn.Module | None) -> Iterator[list[None]]:
+    """A list that is not empty while the module runs."""
+    running: list[None] = []
+    with ExitStack() as hooks:
+        if module is not None:
+            hooks.enter_context(module.register_forward_pre_hook(lambda *_: running.append(None)))
+            hooks.enter_context(module.register_forward_hook(lambda *_: running.pop()))
+        yield running
 
 
 def by_head(weights: Tensor, samples: int) -> Tensor:

@@ -1,7 +1,8 @@
 """Which coalitions KernelSHAP evaluates, and the Shapley values that follow from their scores.
 
-The design is that of Musco and Witter (arXiv 2410.01917): each coalition comes with its complement, none comes twice,
-and every size gets the same share of the budget. With room for all of them the result is exact.
+They are drawn as by Musco and Witter (arXiv 2410.01917): each comes with its complement, none comes twice, and every
+size gets the same share. A small budget keeps the most informative of a larger draw. With room for all of them the
+result is exact.
 """
 
 import math
@@ -12,34 +13,53 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from probelight.engine.informative import most_informative
 from probelight.engine.randomness import private_generator
+
+# Choosing takes time that grows with the cube of the budget: about a second at these limits.
+MOST_CHOSEN_PAIRS = 1024
+MOST_CHOSEN_PLAYERS = 256
+CANDIDATES_PER_PAIR = 3
 
 
 @dataclass(frozen=True)
 class Design:
-    coalitions: Tensor  # (coalitions, players); the first is the empty one and the second the full one
-    solver: Tensor  # from their scores to the Shapley values
+    coalitions: Tensor  # (coalitions, players): the full one, some others, and then their complements
+    solver: Tensor  # from the lead of each over its complement to the Shapley values
+
+    def leads(self, scores: Tensor) -> Tensor:
+        return torch.sub(*scores.chunk(2))
 
     def shapley_values(self, scores: Tensor) -> Tensor:
-        return (self.solver @ scores.cpu().double()).to(scores)
+        return (self.solver @ self.leads(scores.cpu().double())).to(scores)
 
 
 @lru_cache(maxsize=32)
 def design(players: int, budget: int, seed: int) -> Design:
-    generator = private_generator(seed, players)
-    halves, weights = [torch.zeros(0, players, dtype=torch.bool)], []
-    for size, count in _allot(players, budget // 2).items():
-        halves.append(_distinct(players, size, count, generator))
-        # The Shapley kernel's total for this size, shared among the coalitions that stand for it.
-        weights += [1 / (size * (players - size) * count * (2 if 2 * size == players else 1))] * count
-    half, root = torch.cat(halves), torch.tensor(weights, dtype=torch.float64).sqrt()
-    # Regressing on the centred coalitions leaves the sum alone, which is then fixed exactly. For a pair, only the
-    # difference between its two scores matters.
+    generator, pairs = private_generator(seed, players), budget // 2
+    if pairs <= MOST_CHOSEN_PAIRS and players <= MOST_CHOSEN_PLAYERS and pairs < 2 ** (players - 1) - 1:
+        half, solver = most_informative(_draw(players, CANDIDATES_PER_PAIR * pairs, generator), pairs + 1, generator)
+    else:
+        half = _draw(players, pairs, generator)
+        solver = _regression(half[1:])
+    return Design(torch.cat([half, ~half]), solver)
+
+
+def _regression(half: Tensor) -> Tensor:
+    players, sizes = half.shape[1], half.sum(1)
+    # The Shapley kernel's total for each size, shared among the coalitions that stand for it.
+    standing = sizes.bincount()[sizes] * torch.where(2 * sizes == players, 2, 1)
+    root = (sizes * (players - sizes) * standing).double().rsqrt()
+    # Regressing on the centred coalitions leaves the sum alone, which is then fixed exactly.
     share = half.double().mean(1)
     fit = torch.linalg.pinv(root[:, None] * (half.double() - share[:, None]), rtol=1e-10) * root / 2
-    whole = (1 / players - fit @ (2 * share - 1))[:, None]
-    ends = torch.tensor([[False], [True]]).expand(2, players)
-    return Design(torch.cat([ends, half, ~half]), torch.cat([-whole, whole, fit, -fit], 1))
+    return torch.cat([(1 / players - fit @ (2 * share - 1))[:, None], fit], 1)
+
+
+def _draw(players: int, pairs: int, generator: torch.Generator) -> Tensor:
+    """The full coalition, and the smaller one of each pair."""
+    drawn = [_distinct(players, size, count, generator) for size, count in _allot(players, pairs).items()]
+    return torch.cat([torch.ones(1, players, dtype=torch.bool), *drawn])
 
 
 def _available(players: int, size: int) -> int:

@@ -92,12 +92,11 @@ def watch(
         seen[layer] = units_of(layer, output).to(torch.float32, copy=True)
         return output
 
-    call = passes.call.take(samples)
     with ExitStack() as hooks:
         for layer in layers:
-            hooks.enter_context(passes.hook(layer, partial(keep, layer)))
-        output, squashes = passes.forward(call, inputs)
-    return seen, passes.plan.objective.read(output, squashes, call, indices(samples, inputs.device))
+            hooks.enter_context(layer.edited(passes.call.module, partial(keep, layer)))
+        output, squashes = passes.forward(inputs, samples)
+    return seen, passes.plan.objective.read(output, squashes, passes.call, samples, indices(samples, inputs.device))
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -50,10 +50,10 @@ class Grids:
             found = self._of_sample(shape[1:], self.input_grid)
         elif axes == 3 and shape[0] == TRACED * self.input_grid[0]:
             frame = self._of_sample(shape[1:], self.input_grid[1:])
-            found = frame and Arrangement(**{**vars(frame), "frames": self.input_grid[0]})
+            found = frame and replace(frame, frames=self.input_grid[0])
         elif len(shape) == 3 and shape[1] == TRACED:
             tokens = self._of_sample((shape[0], shape[2]), self.input_grid)
-            found = tokens and Arrangement(**{**vars(tokens), "batch_second": True})
+            found = tokens and replace(tokens, batch_second=True)
         else:
             return None
         return found if found and math.prod(found.grid) > 1 else None

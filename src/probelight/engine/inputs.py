@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from probelight.engine import trees
-from probelight.engine.batch import is_image_list
+from probelight.engine.batch import Batch, is_image_list
 from probelight.engine.call import Call
 from probelight.engine.labels import is_label_name
 from probelight.engine.trees import Path
@@ -22,9 +22,17 @@ class Feed:
 
     path: Path
 
+    def given(self, call: Call) -> Any:
+        """The input as the model gets it."""
+        return call.arguments.fields[self.path]
+
     def read(self, call: Call) -> Tensor:
         """The tensor that attributions are about, for every sample of `call`."""
-        return self.convert(call, call.arguments.fields[self.path])
+        return self.convert(call, self.given(call))
+
+    def others(self, call: Call) -> Batch:
+        """The arguments that `run` reads. It replaces this input, so no chunk need copy that."""
+        return call.arguments.replace(self.path, torch.empty(call.size, 0))
 
     def convert(self, call: Call, given: Tensor) -> Tensor:
         """Brings a tensor in the user's form, such as a baseline, into the form that is explained."""
@@ -43,7 +51,7 @@ class ImageList(Feed):
     """A list of images. Those of one call have one size."""
 
     def read(self, call: Call) -> Tensor:
-        return torch.stack(list(call.arguments.fields[self.path]))
+        return torch.stack(list(self.given(call)))
 
     def run(self, call: Call, explained: Tensor) -> Any:
         return call.function(call.arguments.replace(self.path, [image.clone() for image in explained]).tree)
@@ -74,6 +82,9 @@ class Tokens(Feed):
     embedding: str
     time_major: bool  # the model transposes the ids before it embeds them
 
+    def others(self, call: Call) -> Batch:
+        return call.arguments
+
     def convert(self, call: Call, given: Tensor) -> Tensor:
         if given.is_floating_point():
             return given
@@ -82,7 +93,7 @@ class Tokens(Feed):
         return vectors
 
     def run(self, call: Call, explained: Tensor) -> Any:
-        ids = call.arguments.fields[self.path]
+        ids = self.given(call)
 
         def swap(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
             if args and _is_ids(args[0], ids.T if self.time_major else ids):
@@ -93,7 +104,7 @@ class Tokens(Feed):
             return call.function(call.arguments.tree)
 
     def mask(self, call: Call) -> Tensor | None:
-        ids = call.arguments.fields[self.path]
+        ids = self.given(call)
         for batch in (call.arguments, call.batch):
             for path, tensor in batch.tensors.items():
                 if path[-1:] == ("attention_mask",) and tensor.shape == ids.shape:
@@ -113,12 +124,8 @@ def choose_feed(call: Call, wanted: Hashable | None) -> Feed:
     else:
         fields = {path: x for path, x in fields.items() if not _is_auxiliary(call, path)} or fields
 
-    def rank(path: Path) -> int:
-        field = fields[path]
-        return int(field[0].numel())
-
     embedded: dict[Path, Tokens] | None = None
-    for path in sorted(fields, key=rank, reverse=True):
+    for path in sorted(fields, key=lambda path: fields[path][0].numel(), reverse=True):
         field = fields[path]
         if is_image_list(field):
             return ImageList(path)

@@ -1,19 +1,21 @@
 """Choosing the layer for a class activation map."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, count
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from probelight.engine import trees
 from probelight.engine.graph import node_of, operation_name, upstream
 from probelight.engine.grids import Arrangement, Grids
 from probelight.engine.layout import Layout
-from probelight.engine.trace import TRACED, ModuleOutput, Trace
+from probelight.engine.trace import TRACED, ModuleOutput, Trace, first_activation
 from probelight.messages import ArgumentError, NotApplicableError, unknown
 
 
@@ -27,6 +29,21 @@ class Layer:
     @property
     def name(self) -> str:
         return plain_name(self.path) + ".input" * self.at_input
+
+    def edited(self, root: nn.Module, edit: Callable[[Tensor], Tensor]) -> RemovableHandle:
+        """A context in which, for one pass, `edit` replaces the layer's output."""
+        calls = count()
+
+        def replace(output: Any) -> Any:
+            found = first_activation(output)
+            if next(calls) == self.call and found:
+                return trees.substitute(output, {found[0]: edit(found[1])})
+            return None
+
+        module = root.get_submodule(self.path)
+        if self.at_input:
+            return module.register_forward_pre_hook(lambda _, args: replace(args))
+        return module.register_forward_hook(lambda _, __, output: replace(output))
 
 
 def plain_name(path: str) -> str:
@@ -50,6 +67,7 @@ def find_module(root: nn.Module, layer: str | nn.Module) -> nn.Module:
 class LayerFinder:
     def __init__(self, root: nn.Module, trace: Trace, layout: Layout, score: Tensor, dense: bool) -> None:
         self.root, self.trace, self.layout, self.score, self.dense = root, trace, layout, score, dense
+        self.leading = upstream([node_of(score)])
         grids = Grids(trace, layout)
         arrangements = {shape: grids.arrangement(shape) for shape in {output.shape for output in trace.modules}}
         self.candidates = [
@@ -96,21 +114,20 @@ class LayerFinder:
 
     def _reaching_from_the_end(self) -> Iterator[tuple[ModuleOutput, Layer]]:
         """A pooled map holds nothing that the finer one before it lacks, so pooled ones come last."""
-        leading = upstream([node_of(self.score)])
-        candidates = [pair for pair in reversed(self.candidates) if pair[0].edge.node in leading]
+        candidates = [pair for pair in reversed(self.candidates) if pair[0].edge.node in self.leading]
         candidates.sort(key=lambda pair: "Pool" in operation_name(pair[0].edge.node))
         return (pair for pair in candidates if self.dense or self._reaches_score(*pair))
 
     def _reaches_score(self, output: ModuleOutput, layer: Layer) -> bool:
         """Sends NaN back from the score. Unlike a gradient it gets through weights that are zero, as in a new head."""
-        if not self.score.requires_grad:
+        if output.edge.node not in self.leading:
             return False
+        if layer.arrangement.first_token is None and len(layer.arrangement.grid) > 1:
+            return True
         marker = torch.full_like(self.score, torch.nan)
         (gradient,) = torch.autograd.grad(self.score, [output.edge], marker, retain_graph=True, allow_unused=True)
         if gradient is None:
             return False
-        if layer.arrangement.first_token is None and len(layer.arrangement.grid) > 1:
-            return True
         reached = layer.arrangement.feature_maps(gradient)[0].isnan().any(0)
         # A class token or the ends of an RNN's output are one or two positions.
         return int(reached.sum()) >= min(3, reached.numel())
@@ -130,8 +147,8 @@ class LayerFinder:
         outputs = [x.shape[1] for x in trees.tensors(self.trace.output).values() if x.ndim == self.trace.input.ndim]
 
         def channels(pair: tuple[ModuleOutput, Layer]) -> int:
-            count = math.prod(pair[0].shape) // TRACED // math.prod(pair[1].arrangement.grid)
-            return 0 if count in outputs else count
+            width = math.prod(pair[0].shape) // TRACED // math.prod(pair[1].arrangement.grid)
+            return 0 if width in outputs else width
 
         source, widest = max(candidates, key=lambda pair: (channels(pair), pair[0].alone))
         return next(  # the outermost block that ends in it, because the widest tensor may lie inside a branch

@@ -1,7 +1,7 @@
 """The number that is explained: which task the output solves, where the labels are and which class is meant."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from probelight.engine import trees
-from probelight.engine.batch import Batch
 from probelight.engine.call import Call
 from probelight.engine.labels import label_fields
 from probelight.engine.options import Options
 from probelight.engine.outputs import Readout, UnreadableOutputError, find_readout, is_detection
+from probelight.engine.rows import select
 from probelight.engine.tasks import (
     NO_LABEL,
     TASKS,
@@ -41,18 +41,21 @@ class Objective:
     label_path: Path | None
     target: str | Tensor | Callable[[Any, Any], Tensor]  # a tensor holds a class for each sample of the probe
 
-    def read(self, output: Any, squashes: list[Squash], call: Call, positions: Tensor) -> Outcome:
+    @torch.no_grad()
+    def read(self, output: Any, squashes: list[Squash], call: Call, samples: list[int], positions: Tensor) -> Outcome:
+        """`output` is that of the `samples` of `call`, which stand at `positions` in the probe."""
         if self.task is None:
             return Outcome()
         labels = call.labels if self.label_path == MADE_BY_STEP else call.batch.tensors.get(self.label_path or ())
-        labels = None if labels is None or self.label_path is None else labels.detach().to(positions.device)
+        labels = None if labels is None or self.label_path is None else select(labels, samples).to(positions.device)
         outcome = self.task.read(self.logits(output, squashes), labels, partial(self._choose, positions))
-        return Outcome(**{**vars(outcome), "target": None}) if callable(self.target) else outcome
+        return (replace(outcome, target=None) if callable(self.target) else outcome).apply(Tensor.detach)
 
-    def score(self, output: Any, squashes: list[Squash], batch: Batch, outcome: Outcome) -> Tensor:
+    def score(self, output: Any, squashes: list[Squash], call: Call, samples: list[int], outcome: Outcome) -> Tensor:
         if not callable(self.target):
             assert self.task is not None
             return self.task.score(self.logits(output, squashes), outcome)
+        batch = call.batch.take(samples)
         scores = self.target(output, batch.tree)
         if not isinstance(scores, Tensor) or scores.numel() != batch.size:
             found = f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"

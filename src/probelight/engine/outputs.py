@@ -30,10 +30,10 @@ class UnreadableOutputError(ProbelightError):
 
 @dataclass(frozen=True)
 class Readout:
-    """Where the logits are: at `path` in the output, or going into the pass's softmax or sigmoid number `squash`."""
+    """Where the logits are: at `path` in the output, or going into the pass's `squash`th softmax or sigmoid."""
 
     path: Path
-    squash: int | None
+    squash: int | None  # counted from the end, as a pass may skip earlier ones
     after_sigmoid: bool
     shape: Shape  # of one sample's logits: (outputs, *grid)
 
@@ -100,7 +100,9 @@ def _choose_tensor(trace: Trace, wanted: Hashable | None, messages: Messages) ->
 
 def _final_squash(scores: Tensor, squashes: list[Squash]) -> int | None:
     """The softmax or sigmoid that the model ends in. Of two in a row, the first."""
-    batched = {index: squash for index, squash in enumerate(squashes) if squash.input.shape[:1] == (TRACED,)}
+    batched = {
+        index: squash for index, squash in enumerate(squashes, -len(squashes)) if squash.input.shape[:1] == (TRACED,)
+    }
     by_node = {squash.output.grad_fn: index for index, squash in batched.items()}
     found = next((index for index, squash in batched.items() if squash.output is scores), None)
     node = scores.grad_fn

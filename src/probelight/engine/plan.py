@@ -26,6 +26,7 @@ class Plan:
     objective: Objective
     ignore_detach: bool
     channels_last: bool  # in memory
+    affine_norms: bool
     bytes_per_sample: int  # of a pass that keeps its activations
 
 
@@ -36,6 +37,7 @@ class Needs:
     input_gradient: bool = False
     layer: Layer | None = None
     layer_gradient: bool = True  # False where the layer's activation is enough
+    own_pass: bool = False  # it takes nothing, and its `Passes.own_pass` can stand for the shared one
     own: Any = None  # anything else that the method worked out, and wants back
 
 
@@ -49,14 +51,14 @@ class Survey:
         layout = find_layout(traced, isinstance(feed, Tokens), options.kind, messages)
         objective = find_objective(call, feed.path, layout.grid(traced.input), traced, options, messages)
         channels_last = traced.memory_format == torch.channels_last and layout.channel_axis == 1
-        self.plan = Plan(
-            feed, layout, objective, traced.ignore_detach, channels_last, footprint(traced.recorder.bytes) // TRACED
-        )
+        affine_norms = traced.input.is_cpu and any(op.name == "batch_norm" for op in traced.recorder.operations)
+        bytes_per_sample = footprint(traced.recorder.bytes) // TRACED
+        self.plan = Plan(feed, layout, objective, traced.ignore_detach, channels_last, affine_norms, bytes_per_sample)
 
-        pair = call.take([0] * TRACED)
+        pair = [0] * TRACED
         positions = torch.zeros(TRACED, dtype=torch.long, device=traced.input.device)
-        outcome = objective.read(traced.output, traced.squashes, pair, positions)
-        self.score: Tensor = objective.score(traced.output, traced.squashes, pair.batch, outcome)
+        outcome = objective.read(traced.output, traced.squashes, call, pair, positions)
+        self.score: Tensor = objective.score(traced.output, traced.squashes, call, pair, outcome)
 
         name = call.names_of(feed.path)[0] or "the batch"
         messages.inform(f"explaining {objective.describe()}; input: {name} ({layout.kind}).")

@@ -1,12 +1,13 @@
 """Lending random generators: seeded while we use them, and put back as they were."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
@@ -40,6 +41,13 @@ def borrowed_randomness(seed: int, device: torch.device) -> Iterator[None]:
             undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
             backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         yield
+
+
+def draws_like(inputs: Tensor, distribution: Callable[..., Tensor], seed: int, draws: slice) -> Tensor:
+    """`(draws, 1, *one input's shape)`. Each draw has its own generator, so it is the same in any chunk."""
+    generators = (private_generator(seed, draw) for draw in range(draws.start, draws.stop))
+    noise = [distribution(inputs[:1].shape, generator=one, dtype=torch.float32) for one in generators]
+    return torch.stack(noise).to(inputs.device)
 
 
 def private_generator(*key: int) -> torch.Generator:

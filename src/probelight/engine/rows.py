@@ -35,7 +35,18 @@ def indices(rows: Sequence[int], device: torch.device) -> Tensor:
 
 
 def select(tensor: Tensor, rows: Sequence[int]) -> Tensor:
-    return tensor[indices(rows, tensor.device)]
+    return tensor.index_select(0, indices(rows, tensor.device))
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """At least float32: sums and statistics in half precision would be too coarse."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def spaced(size: int, most: int) -> list[int]:
+    """The first row of each of `most` equal stretches, or all rows if there are no more."""
+    count = min(size, most)
+    return [row * size // count for row in range(count)]
 
 
 def padded_cat(tensors: Sequence[Tensor]) -> Tensor:

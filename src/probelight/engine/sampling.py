@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from probelight.engine.passes import Passes, widened
+from probelight.engine.baselines import scores_at
+from probelight.engine.passes import Passes
+from probelight.engine.rows import widened
 
 # (rows, draws) -> the points `(draws, rows, *input shape)`, and what the gradient at each is multiplied by
 Points = Callable[[slice, slice], tuple[Tensor, Tensor | None]]
@@ -58,7 +60,7 @@ def along_paths(passes: Passes, baselines: Tensor, which: Tensor, fractions: Ten
 
 
 def completeness_error(passes: Passes, values: Tensor, baselines: Tensor) -> Tensor:
-    return gap(values, passes.shared.score - passes.scores_at(baselines).mean(0))
+    return gap(values, passes.shared.score - scores_at(passes, baselines).mean(0))
 
 
 def gap(values: Tensor, change: Tensor) -> Tensor:

@@ -106,7 +106,7 @@ def first_activation(output: Any) -> tuple[trees.Path, Tensor] | None:
 
 def _channels_last_trace(call: Call, feed: Feed) -> Trace | None:
     """On a CPU, convolutions are a fifth faster with the channels last in memory. Not every model can take that."""
-    given = call.arguments.fields[feed.path]
+    given = feed.given(call)
     if type(feed) is not Feed or (given.ndim, given.dtype, given.device.type) != (4, torch.float32, "cpu"):
         return None
     if not any(isinstance(part, nn.Conv2d) for part in call.module.modules()):

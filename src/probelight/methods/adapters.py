@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from probelight.engine import trees
 from probelight.engine.attribution import Attribution
 from probelight.engine.layers import find_module
-from probelight.engine.passes import Passes, widened
+from probelight.engine.passes import Passes
 from probelight.engine.plan import Needs, Survey
 from probelight.engine.randomness import borrowed_randomness
+from probelight.engine.rows import widened
 from probelight.messages import ArgumentError
 from probelight.methods.base import Method
 

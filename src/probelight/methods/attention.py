@@ -1,18 +1,18 @@
 """Methods that read a transformer's attention weights."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from probelight.engine.attention import AttentionRecorder, by_head, rows_read
+from probelight.engine.attention import AttentionRecorder, by_head, calls_under_way, rows_read
 from probelight.engine.attribution import Attribution
 from probelight.engine.graph import node_of, upstream
 from probelight.engine.grids import Arrangement, Grids
 from probelight.engine.layers import find_module
-from probelight.engine.passes import Passes, widened
+from probelight.engine.passes import Passes
 from probelight.engine.plan import Needs, Survey
+from probelight.engine.rows import widened
 from probelight.engine.trace import TRACED
 from probelight.messages import ArgumentError, NotApplicableError, require_count
 from probelight.methods.base import Method
@@ -34,10 +34,14 @@ class AttentionMethod(Method):
 
     def needs(self, survey: Survey) -> Needs:
         survey.require_gradient()
-        return Needs(own=Grids(survey.trace, survey.plan.layout))
+        return Needs(own_pass=True, own=Grids(survey.trace, survey.plan.layout))
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
-        per_token = torch.cat([self.combine(self._watch(passes, rows)) for rows, _ in passes.blocks()])
+        named = find_module(passes.call.module, self.layer) if isinstance(self.layer, str) else None
+        with calls_under_way(named) as running:
+            chunks = passes.own_pass(lambda: AttentionRecorder(running))
+            found = (self._read(passes, rows, scores, recorder) for rows, _, scores, recorder in chunks)
+            per_token = torch.cat(list(map(self.combine, found)))
         tokens: Arrangement | None = needs.own.arrangement((TRACED, per_token.shape[2], 1))
         if tokens is None or not tokens.channels_last:
             raise NotApplicableError(
@@ -52,16 +56,8 @@ class AttentionMethod(Method):
     def present(self, passes: Passes, maps: Tensor) -> Attribution:
         return Attribution(maps[:, 0], passes.on_input_grid(maps[:, 0]))
 
-    def _watch(self, passes: Passes, rows: slice) -> AttentionPass:
-        inputs, recorder = passes.inputs[None, rows].detach().requires_grad_(), AttentionRecorder()
-        with ExitStack() as stack:
-            if isinstance(self.layer, str):
-                module = find_module(passes.call.module, self.layer)
-                stack.enter_context(module.register_forward_pre_hook(lambda *_: setattr(recorder, "inside", True)))
-                stack.enter_context(module.register_forward_hook(lambda *_: setattr(recorder, "inside", False)))
-            with recorder:
-                scores = passes.scores(inputs, rows)
-        leading, samples = upstream([node_of(scores)]), inputs.shape[1]
+    def _read(self, passes: Passes, rows: slice, scores: Tensor, recorder: AttentionRecorder) -> AttentionPass:
+        leading, samples = upstream([node_of(scores)]), len(scores)
         found = [weights for weights in recorder.found if weights.tensor.grad_fn in leading]
         if not found:
             raise NotApplicableError('No attention lies between its input and the score. Use "gradcam" or "saliency".')

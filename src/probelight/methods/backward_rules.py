@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from probelight.engine.attribution import Attribution
-from probelight.engine.passes import Passes, widened
-from probelight.engine.plan import Needs
+from probelight.engine.passes import Passes
+from probelight.engine.plan import Needs, Survey
+from probelight.engine.rows import widened
 from probelight.engine.rules.deeplift import multipliers
 from probelight.engine.rules.guided import PositiveGradients
-from probelight.engine.rules.lrp import RULES, LrpRules
+from probelight.engine.rules.lrp import RULES, LrpRules, Sharing
 from probelight.engine.rules.rewriting import Rewriter
 from probelight.engine.sampling import completeness_error, gap
 from probelight.messages import NotApplicableError, require_size, unknown
@@ -29,11 +30,9 @@ class DeepLIFT(BaselineMethod):
     default_name = "deeplift"
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
-        baselines = passes.baselines(self.baselines, real=self.uses_background)
-        values = widened(torch.zeros_like(passes.inputs))
-        for rows, draws in passes.blocks(len(baselines)):
-            inputs, start = passes.repeated(rows, draws), baselines[draws, None]
-            values[rows] += ((inputs - start) * multipliers(passes, inputs, start, rows)).sum(0) / len(baselines)
+        baselines, values = self.baselines_in(passes), widened(torch.zeros_like(passes.inputs))
+        for rows, draws, slopes in multipliers(passes, baselines):
+            values[rows] += ((passes.inputs[rows] - baselines[draws, None]) * slopes).sum(0) / len(baselines)
         return passes.signed(values, completeness_error=completeness_error(passes, values, baselines))
 
 
@@ -44,7 +43,15 @@ class DeepSHAP(DeepLIFT):
     real_baselines = True
 
 
-class LRP(Method):
+class RuleMethod(Method):
+    """One pass over the unchanged samples, under its own rules."""
+
+    def needs(self, survey: Survey) -> Needs:
+        survey.require_gradient()
+        return Needs(own_pass=True)
+
+
+class LRP(RuleMethod):
     """Layer-wise relevance propagation (Bach et al., 2015). Relevance sums to the score, less what biases absorb.
 
     `rule` is "epsilon", "zplus", "gamma", or "composite": gamma for convolutions and epsilon for dense layers.
@@ -58,17 +65,17 @@ class LRP(Method):
         super().__init__(name=name)
         if rule not in RULES:
             raise unknown("LRP `rule`", str(rule), RULES)
-        self.rule, self.epsilon, self.gamma = rule, require_size("epsilon", epsilon), require_size("gamma", gamma)
+        self.sharing = Sharing(rule, require_size("epsilon", epsilon), require_size("gamma", gamma))
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         def check(rules: Rewriter, scores: Tensor) -> None:
             rules.require_rules(scores, '"deeplift", which has rules for products, softmax and norms')
 
-        values = passes.inputs * _gradient_under(passes, lambda: LrpRules(self.rule, self.epsilon, self.gamma), check)
+        values = passes.inputs * _gradient_under(passes, lambda: LrpRules(self.sharing), check, memory=2)
         return passes.signed(values, completeness_error=gap(values, passes.shared.score))
 
 
-class GuidedBackprop(Method):
+class GuidedBackprop(RuleMethod):
     """Only positive gradients go back, and only through active units (Springenberg et al., arXiv 1412.6806)."""
 
     default_name = "guided_backprop"
@@ -77,7 +84,7 @@ class GuidedBackprop(Method):
         return passes.unsigned(_positive_gradient(passes, self.name, times_slope=True))
 
 
-class Deconvnet(Method):
+class Deconvnet(RuleMethod):
     """Only positive gradients go back, through active and inactive units (Zeiler and Fergus, arXiv 1311.2901)."""
 
     default_name = "deconvnet"
@@ -97,14 +104,13 @@ class GuidedGradCAM(GradCAM):
         return replace(passes.unsigned(guided * passes.layout.like_input(cam.heatmap[:, None])), layer=cam.layer)
 
 
-def _gradient_under(passes: Passes, new_rules: Callable[[], Rewriter], check: Callable[..., None]) -> Tensor:
+def _gradient_under(
+    passes: Passes, new_rules: Callable[[], Rewriter], check: Callable[..., None], memory: int = 1
+) -> Tensor:
     gradients = []
-    for rows, _ in passes.blocks():
-        inputs = passes.inputs[None, rows].detach().requires_grad_()
-        with new_rules() as rules:
-            scores = passes.scores(inputs, rows)
+    for _, inputs, scores, rules in passes.own_pass(new_rules, memory):
         check(rules, scores)
-        gradients.append(passes.backward(scores, [inputs])[0][0])
+        gradients += passes.backward(scores, [inputs])
     return torch.cat(gradients)
 
 

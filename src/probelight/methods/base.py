@@ -3,7 +3,7 @@
 import re
 from typing import ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from probelight.engine.attribution import Attribution
 from probelight.engine.passes import Passes
@@ -51,6 +51,11 @@ class Method:
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         raise NotImplementedError
+
+    def again(self, passes: Passes, needs: Needs, samples: list[int], inputs: Tensor) -> Attribution:
+        """The maps of changed versions of `samples`, for the same classes."""
+        variant = passes.variant(needs, samples, inputs)
+        return variant.completed(self.attribute(variant, needs))
 
 
 def checked_name(what: str, name: str) -> str:

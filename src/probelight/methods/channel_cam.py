@@ -1,12 +1,15 @@
 """Class activation maps that weigh each channel by a forward pass of its own."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from probelight.engine.attribution import Attribution
 from probelight.engine.layers import Layer
 from probelight.engine.passes import Passes
-from probelight.engine.plan import Needs
+from probelight.engine.plan import Needs, Survey
+from probelight.engine.replay import Replay, finished_by
 from probelight.methods.cam import LayerMethod, layer_map
 
 
@@ -16,10 +19,10 @@ class ChannelMethod(LayerMethod):
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         assert needs.layer is not None
         activation = passes.shared.layers[needs.layer].activation
-        weights = self.weigh(passes, needs.layer, activation)
+        weights = self.weigh(passes, needs, activation)
         return layer_map(passes, needs.layer, (weights.T[..., None] * activation.flatten(2)).sum(1))
 
-    def weigh(self, passes: Passes, layer: Layer, activation: Tensor) -> Tensor:
+    def weigh(self, passes: Passes, needs: Needs, activation: Tensor) -> Tensor:
         """`(channels, batch)`"""
         raise NotImplementedError
 
@@ -32,7 +35,7 @@ class ScoreCAM(ChannelMethod):
 
     default_name = "scorecam"
 
-    def weigh(self, passes: Passes, layer: Layer, activation: Tensor) -> Tensor:
+    def weigh(self, passes: Passes, needs: Needs, activation: Tensor) -> Tensor:
         def seen_through(rows: slice, channels: slice) -> Tensor:
             masks = passes.on_input_grid(activation[rows, channels].transpose(0, 1).flatten(0, 1), align_corners=True)
             axes = tuple(range(1, masks.ndim))
@@ -51,20 +54,26 @@ class AblationCAM(ChannelMethod):
 
     default_name = "ablationcam"
 
+    def needs(self, survey: Survey) -> Needs:
+        layer = survey.layer(self.layer)
+        return Needs(layer=layer, layer_gradient=False, own=finished_by(survey.trace, layer))
+
     @torch.no_grad()
-    def weigh(self, passes: Passes, layer: Layer, activation: Tensor) -> Tensor:
-        score = passes.shared.score
+    def weigh(self, passes: Passes, needs: Needs, activation: Tensor) -> Tensor:
+        assert needs.layer is not None
+        score, replay = passes.shared.score, Replay(passes, needs.own)
         ablated = score.new_empty(activation.shape[1], len(score))
         for rows, channels in passes.blocks(activation.shape[1]):
-            dropped = torch.arange(channels.start, channels.stop, device=score.device).repeat_interleave(
-                len(score[rows])
-            )
-
-            def ablate(output: Tensor, dropped: Tensor = dropped) -> Tensor:
-                output = output.clone()
-                layer.arrangement.feature_maps(output)[torch.arange(len(dropped), device=dropped.device), dropped] = 0
-                return output
-
-            with passes.hook(layer, ablate):
-                ablated[channels, rows] = passes.scores(passes.repeated(rows, channels), rows)
+            inputs = passes.repeated(rows, channels)
+            ablate = partial(_without, needs.layer, channels)
+            with replay.for_inputs((rows, inputs.shape)), needs.layer.edited(passes.call.module, ablate):
+                ablated[channels, rows] = passes.scores(inputs, rows)
         return torch.where(score == ablated, 0, (score - ablated) / score.abs())
+
+
+def _without(layer: Layer, channels: slice, output: Tensor) -> Tensor:
+    """Each draw of a chunk loses one of the channels."""
+    output = output.clone()
+    by_draw = layer.arrangement.feature_maps(output).unflatten(0, (channels.stop - channels.start, -1))
+    by_draw[:, :, channels].diagonal(dim1=0, dim2=2).zero_()
+    return output

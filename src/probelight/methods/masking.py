@@ -49,7 +49,7 @@ class MaskingMethod(BaselineMethod):
         return Needs()
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
-        baselines = passes.baselines(self.baselines, real=True)
+        baselines = self.baselines_in(passes)
         baselines = baselines.mean(0, keepdim=True) if self.baselines is None else baselines
         values, extras = [], []
         for row, sample in enumerate(passes.inputs):
@@ -135,8 +135,9 @@ class KernelSHAP(SampledMasks):
         return design(groups.count, self.budget(groups.count), passes.seed).coalitions
 
     def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-        values = design(kept.shape[1], self.budget(kept.shape[1]), passes.seed).shapley_values(scores)
-        return values, gap(values[None], scores[1:2] - scores[:1])[0]
+        chosen = design(kept.shape[1], self.budget(kept.shape[1]), passes.seed)
+        values = chosen.shapley_values(scores)
+        return values, gap(values[None], chosen.leads(scores)[:1])[0]
 
 
 class LIME(SampledMasks):

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from probelight.engine.attribution import Attribution
-from probelight.engine.given import TensorSpec, as_tensor
-from probelight.engine.passes import Passes, widened
+from probelight.engine.baselines import baselines_for, checked_baselines
+from probelight.engine.given import TensorSpec
+from probelight.engine.passes import Passes
 from probelight.engine.plan import Needs
-from probelight.engine.randomness import private_generator
+from probelight.engine.randomness import draws_like, private_generator
+from probelight.engine.rows import widened
 from probelight.engine.sampling import along_paths, completeness_error, sum_gradients
 from probelight.messages import require_count, require_size
 from probelight.methods.base import Method
@@ -26,13 +28,14 @@ class BaselineMethod(Method):
 
     def __init__(self, baselines: TensorSpec | None = None, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        self.baselines = (
-            None if baselines is None else as_tensor("baselines", baselines, "of shape (n, *input shape)", 2)
-        )
+        self.baselines = checked_baselines(baselines)
 
     @property
     def uses_background(self) -> bool:
         return self.real_baselines and self.baselines is None
+
+    def baselines_in(self, passes: Passes) -> Tensor:
+        return baselines_for(passes, self.baselines, self.real_baselines)
 
 
 class GradientSHAP(BaselineMethod):
@@ -49,7 +52,7 @@ class GradientSHAP(BaselineMethod):
         self.samples = require_count("samples", samples, most=MOST_SAMPLES)
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
-        baselines = passes.baselines(self.baselines, real=True)
+        baselines = self.baselines_in(passes)
         if len(baselines) > self.samples:
             baselines = baselines[
                 torch.randperm(len(baselines), generator=private_generator(passes.seed))[: self.samples]
@@ -78,7 +81,7 @@ class IntegratedGradients(BaselineMethod):
         self.steps = require_count("steps", steps, most=MOST_STEPS)
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
-        baselines = passes.baselines(self.baselines)
+        baselines = self.baselines_in(passes)
         nodes, weights = (torch.tensor(x).repeat(len(baselines)) for x in np.polynomial.legendre.leggauss(self.steps))
         which = torch.arange(len(baselines)).repeat_interleave(self.steps)
         points = along_paths(passes, baselines, which, (nodes + 1) / 2)
@@ -105,11 +108,7 @@ class SmoothGrad(Method):
         deviation = self.noise * (inputs.amax(axes, keepdim=True) - inputs.amin(axes, keepdim=True))
 
         def noisy(rows: slice, draws: slice) -> tuple[Tensor, None]:
-            generators = (private_generator(passes.seed, draw) for draw in range(draws.start, draws.stop))
-            noise = torch.stack(
-                [torch.randn(inputs[:1].shape, generator=one, dtype=torch.float32) for one in generators]
-            )
-            return inputs[rows] + deviation[rows] * noise.to(inputs), None
+            return inputs[rows] + deviation[rows] * draws_like(inputs, torch.randn, passes.seed, draws), None
 
         weights = torch.full((self.samples,), 1 / self.samples, dtype=torch.float64)
         estimate = sum_gradients(passes, noisy, weights, neighbours=torch.arange(self.samples) > 0)

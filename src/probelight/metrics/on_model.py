@@ -1,34 +1,39 @@
 """Statistics that take passes over the model: is a map faithful, steady, and about the weights at all?"""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from probelight.engine.attribution import Attribution
+from probelight.engine.baselines import baselines_for, checked_baselines
 from probelight.engine.call import Forward, call_for
 from probelight.engine.chunks import Chunker
-from probelight.engine.given import TensorSpec, as_tensor
+from probelight.engine.given import TensorSpec
 from probelight.engine.groups import PATCHES, groups_of, masked_scores
 from probelight.engine.isolation import isolated
 from probelight.engine.options import Options, Target
-from probelight.engine.passes import Passes, completed, widened
-from probelight.engine.plan import Needs, Survey
-from probelight.engine.randomness import private_generator
+from probelight.engine.passes import Passes
+from probelight.engine.plan import Survey
+from probelight.engine.randomness import draws_like, private_generator
+from probelight.engine.rows import widened
 from probelight.engine.scratch import is_sharded
 from probelight.messages import ArgumentError, Messages, NotApplicableError, require_count, require_size
-from probelight.methods.base import Method
 from probelight.methods.registry import MethodSpec, build_methods
 from probelight.metrics import functional
 from probelight.metrics.statistics import Maps, Statistic, as_attribution
+
+# (samples, changed versions of them) -> their maps, by the same method
+Again = Callable[[list[int], Tensor], Attribution]
 
 
 class ModelStatistic(Statistic):
     """Alone: `update(maps, model, inputs)`, with the `method` that made the maps for those that run it again."""
 
-    def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
+    def measure(self, maps: Attribution, passes: Passes, again: Again) -> dict[str, Tensor]:
         """Values for each sample: under `self.name`, and under other names anything that goes with them."""
         raise NotImplementedError
 
@@ -48,16 +53,20 @@ class ModelStatistic(Statistic):
         maps, messages = as_attribution(maps), Messages(silent=True)
         target = maps.target if target is None else target
         options = Options() if target is None else Options(target)
-        (built,) = [None] if method is None else build_methods(method)
         with isolated(model):
             call = call_for(model, inputs, forward)
             survey, chunker = Survey(call, options, messages), Chunker()
-            needs = Needs() if built is None else built.needs(survey)
-            passes = Passes.over_all(call, survey.plan, chunker, 0, messages)
-            chunker.attempt(lambda: passes.shared)
+            passes = Passes(call, survey.plan, chunker, 0, messages).begin()
+            again: Again = self._without_method
+            if method is not None:
+                (built,) = build_methods(method)
+                again = partial(built.again, passes, built.needs(survey))
             maps = maps.apply(lambda tensor: tensor.to(passes.inputs.device))
-            values = chunker.attempt(lambda: self.measure(maps, passes, built, needs))[self.name]
+            values = chunker.attempt(lambda: self.measure(maps, passes, again))[self.name]
         self.add(functional.where_usable(maps.heatmap, values))
+
+    def _without_method(self, *_: Any) -> Attribution:
+        raise ArgumentError(f"{self.name} runs the method again. Pass it: `update(maps, model, inputs, method)`.")
 
 
 def measured(maps: Attribution, name: str) -> Tensor:
@@ -68,17 +77,18 @@ def measured(maps: Attribution, name: str) -> Tensor:
 class Curve(ModelStatistic):
     """The area under the class's probability as positions are switched in `steps`, the most attributed first.
 
-    `baseline`, shaped like one sample, is what a deleted position becomes: by default zero.
+    A deleted position takes its value from `baselines`, `(n, *input shape)`: by default zeros. With several, the curve
+    is the mean.
     """
 
     inserts: ClassVar[bool]
 
-    def __init__(self, steps: int = 16, baseline: TensorSpec | None = None, **kwargs: Any) -> None:
+    def __init__(self, steps: int = 16, baselines: TensorSpec | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.steps = require_count("steps", steps, most=4096)
-        self.baseline = None if baseline is None else as_tensor("baseline", baseline, "shaped like one sample")
+        self.baselines = checked_baselines(baselines)
 
-    def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
+    def measure(self, maps: Attribution, passes: Passes, again: Again) -> dict[str, Tensor]:
         if self not in passes.memo:
             passes.memo[self] = self._curve(passes, torch.zeros_like(maps.heatmap))
         curves = {self.name: self._curve(passes, maps.evidence), f"{self.name}_random": passes.memo[self]}
@@ -86,7 +96,6 @@ class Curve(ModelStatistic):
         return areas | {f"{name}_curve": curve for name, curve in curves.items()}
 
     def _curve(self, passes: Passes, evidence: Tensor) -> Tensor:
-        baseline = passes.baselines(None if self.baseline is None else self.baseline[None])
         real = torch.ones_like(evidence, dtype=torch.bool) if passes.mask is None else passes.mask
         flat = evidence.masked_fill(~real, -torch.inf).flatten(1)
         shuffled = torch.randperm(flat.shape[1], generator=private_generator(passes.seed)).to(flat.device)
@@ -94,11 +103,12 @@ class Curve(ModelStatistic):
         place = order.argsort(1) * self.steps // real.flatten(1).sum(1, keepdim=True).clamp(min=1)
         step_of = passes.layout.like_input(place.view_as(evidence)[:, None])
 
-        def switched(rows: slice, steps: slice) -> Tensor:
+        def switched(baseline: Tensor, rows: slice, steps: slice) -> Tensor:
             done = torch.stack([step_of[rows] < step for step in range(steps.start, steps.stop)])
             return torch.where((done == self.inserts) | (step_of[rows] >= self.steps), passes.inputs[rows], baseline)
 
-        return passes.all_scores(self.steps + 1, switched, as_probability=True).T
+        each = [partial(switched, baseline) for baseline in baselines_for(passes, self.baselines)]
+        return torch.stack([passes.all_scores(self.steps + 1, one, as_probability=True).T for one in each]).mean(0)
 
 
 class Deletion(Curve):
@@ -118,7 +128,7 @@ class AverageDrop(ModelStatistic):
 
     name = "average_drop"
 
-    def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
+    def measure(self, maps: Attribution, passes: Passes, again: Again) -> dict[str, Tensor]:
         evidence = maps.evidence.relu()
         weights = evidence / evidence.amax(tuple(range(1, evidence.ndim)), keepdim=True)
         both = torch.stack([passes.inputs, passes.inputs * passes.layout.like_input(weights.nan_to_num(0)[:, None])])
@@ -136,7 +146,7 @@ class Infidelity(ModelStatistic):
         super().__init__(**kwargs)
         self.samples = require_count("samples", samples, least=2, most=4096)
 
-    def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
+    def measure(self, maps: Attribution, passes: Passes, again: Again) -> dict[str, Tensor]:
         if maps.signed_heatmap is None and maps.values.shape == passes.inputs.shape != maps.heatmap.shape:
             contributions = maps.values * passes.inputs  # a gradient
         else:
@@ -146,7 +156,7 @@ class Infidelity(ModelStatistic):
             groups = groups_of(passes, row, "auto", PATCHES)
             removed = torch.rand(self.samples, groups.count, generator=private_generator(passes.seed)) < 0.2
             if (self, row) not in passes.memo:
-                passes.memo[self, row] = masked_scores(passes, row, groups, ~removed, passes.baselines(None))
+                passes.memo[self, row] = masked_scores(passes, row, groups, ~removed, baselines_for(passes))
             fall = passes.shared.score[row] - passes.memo[self, row]
             ids, own = torch.broadcast_tensors(groups.ids, own)
             predicted = (
@@ -165,13 +175,15 @@ class Sensitivity(ModelStatistic):
         super().__init__(**kwargs)
         self.samples, self.radius = require_count("samples", samples, most=4096), require_size("radius", radius)
 
-    def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
-        generator, changes = private_generator(passes.seed), []
-        for _ in range(self.samples):
-            noise = torch.rand(passes.inputs[:1].shape, generator=generator, dtype=torch.float32) * 2 - 1
-            noisy = widened(passes.inputs) + self.radius * noise.to(passes.inputs.device)
-            changes.append((_again(self, method, passes, needs, noisy).values - maps.values).flatten(1).norm(dim=1))
-        return {self.name: torch.stack(changes).amax(0) / maps.values.flatten(1).norm(dim=1)}
+    def measure(self, maps: Attribution, passes: Passes, again: Again) -> dict[str, Tensor]:
+        largest = maps.values.new_zeros(len(passes))
+        for rows, draws in passes.blocks(self.samples):
+            noise = draws_like(passes.inputs, torch.rand, passes.seed, draws) * 2 - 1
+            noisy = widened(passes.inputs[rows]) + self.radius * noise
+            values = again(passes.samples_in(rows, len(noisy)), noisy.flatten(0, 1)).values
+            changes = (values.unflatten(0, noisy.shape[:2]) - maps.values[rows]).flatten(2).norm(dim=2)
+            largest[rows] = largest[rows].maximum(changes.amax(0))
+        return {self.name: largest / maps.values.flatten(1).norm(dim=1)}
 
 
 class Randomization(ModelStatistic):
@@ -182,20 +194,10 @@ class Randomization(ModelStatistic):
 
     name = "randomization"
 
-    def measure(self, maps: Attribution, passes: Passes, method: Method | None, needs: Needs) -> dict[str, Tensor]:
+    def measure(self, maps: Attribution, passes: Passes, again: Again) -> dict[str, Tensor]:
         with _random_weights(passes.call.module, passes.seed):
-            other = _again(self, method, passes, needs).heatmap
+            other = again(list(range(len(passes))), passes.inputs).heatmap
         return {self.name: functional.agreement(maps.heatmap, other, maps.mask).where(~functional.is_empty(other), 0)}
-
-
-def _again(
-    statistic: Statistic, method: Method | None, passes: Passes, needs: Needs, inputs: Tensor | None = None
-) -> Attribution:
-    if method is None:
-        raise ArgumentError(f"{statistic.name} runs the method again. Pass it: `update(maps, model, inputs, method)`.")
-    variant = passes.variant(needs, inputs)
-    variant.shared  # noqa: B018  # now, while autograd is surely on
-    return completed(method.attribute(variant, needs), variant)
 
 
 @contextmanager

@@ -113,7 +113,7 @@ def _test(bench: Bench, suspect: Suspect, pairs: Pairs) -> Verdict:
 
 def _evidence(bench: Bench, suspect: Suspect, rows: Tensor, donors: Tensor) -> Evidence:
     passes, twice = bench.passes, rows.repeat_interleave(2)
-    given = passes.call.arguments.fields[passes.plan.feed.path][rows]
+    given = passes.plan.feed.given(passes.call)[rows]
     inputs = torch.stack([given, suspect.swap(rows, donors).to(given.dtype)], 1).flatten(0, 1).cpu()
     after, label = bench.probabilities(suspect.swap, rows, donors).max(1), bench.classes[twice]
     prediction = torch.stack([bench.classes[rows], after.indices], 1).flatten()

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probelight.engine.passes import Passes, widened
+from probelight.engine.passes import Passes
+from probelight.engine.rows import widened
 from probelight.engine.tasks import Multiclass
 
 PATH_STEPS = 4
@@ -76,7 +77,9 @@ class Bench:
             contest = torch.stack([self.classes[rows], self.classes[donors]], 1).to(start.device)
             for step in range(PATH_STEPS):
                 point = (start + (step + 0.5) / PATH_STEPS * change).requires_grad_()
-                own, rival = self.task.by_class(passes.logits_of(point, rows.tolist())).gather(1, contest).unbind(1)
+                with passes.lean():
+                    logits = passes.logits_of(point, rows.tolist())
+                own, rival = self.task.by_class(logits).gather(1, contest).unbind(1)
                 total += passes.backward(own - rival, [point])[0]
             results.append(passes.layout.channels_first(total * change).sum(1))
         values = torch.cat(results).float().cpu().nan_to_num(0, 0, 0)

@@ -17,7 +17,7 @@ class Words:
     def __init__(self, bench: Bench, expected: Tensor | None) -> None:
         self.bench, self.declared = bench, expected is not None
         passes = bench.passes
-        self.ids = passes.call.arguments.fields[passes.plan.feed.path].cpu()
+        self.ids = passes.plan.feed.given(passes.call).cpu()
         self.free = torch.ones_like(self.ids, dtype=torch.bool) if passes.mask is None else passes.mask.cpu().clone()
         # A token that every text has, such as a class token, gives nothing away.
         common = [token for token in self.ids[0].unique() if (self.ids == token).any(1).all()]

@@ -3,6 +3,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from probelight.engine.baselines import as_inputs
 from probelight.engine.features import features_of, named_layer, units_of
 from probelight.engine.given import TensorSpec, as_tensor
 from probelight.engine.layers import Layer
@@ -59,7 +60,7 @@ class Concepts(View):
         slopes = {one: _slopes(passes, layer, rows[labels == one][:PER_CLASS], one) for one in classes}
 
         def features(inputs: Tensor | None) -> Tensor:
-            given = None if inputs is None else passes.baselines(inputs, option="examples")
+            given = None if inputs is None else as_inputs(passes, inputs, "examples")
             return features_of(passes, [layer], given)[0][layer].mean.double()
 
         others = features(self.random)
@@ -94,7 +95,7 @@ def _slopes(passes: Passes, layer: Layer, rows: Tensor, target: int) -> Tensor:
         return held[-1].clone()
 
     for part, _ in passes.blocks(samples=len(rows)):
-        with passes.hook(layer, hold):
+        with layer.edited(passes.call.module, hold):
             logits = task.by_class(passes.logits_of(passes.inputs[rows[part]], rows[part].tolist()))
         gradient = units_of(layer, passes.backward(logits[:, target], [held.pop()])[0])
         slopes.append(gradient.reshape(*gradient.shape[:2], -1).sum(2))

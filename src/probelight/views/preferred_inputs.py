@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from probelight.engine.features import named_layer, units_of, watch
-from probelight.engine.passes import widened
 from probelight.engine.plan import Survey
 from probelight.engine.randomness import private_generator
+from probelight.engine.rows import widened
 from probelight.engine.tasks import Multiclass
 from probelight.messages import ArgumentError, NotApplicableError, require_count, require_size
 from probelight.render.mosaics import gallery, tiles_of

@@ -1,13 +1,14 @@
 """DeepLIFT's rules: every operation passes back multipliers for its change from a baseline, not its slope."""
 
 import math
-from collections import deque
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from probelight.engine.baselines import serves_all
 from probelight.engine.explicit import WRITTEN_OUT
 from probelight.engine.passes import Passes
 from probelight.engine.rules.rewriting import (
@@ -30,26 +31,37 @@ _QUOTIENTS = {"div", "divide", "true_divide"}
 _OTHER_WAY = 'Its forward pass takes another way for the baseline than for the sample. Use "integrated_gradients".'
 
 
-def multipliers(passes: Passes, inputs: Tensor, baselines: Tensor, rows: slice) -> Tensor:
-    """Takes the place of `passes.gradients`. Times the change in the input, these sum to the change in the score."""
-    rules = DeepLiftRules()
-    with rules:
-        passes.scores(baselines.expand_as(inputs).detach().requires_grad_(), rows)
-    rules.recording = False
-    inputs = inputs.detach().requires_grad_()
-    with rules:
-        scores = passes.scores(inputs, rows)
-    rules.require_rules(scores, '"integrated_gradients" or "shap"')
-    return passes.backward(scores, [inputs])[0]
+Record = list[tuple[str, list[Tensor]]]  # each operation that has a rule, with what it got
+
+
+def multipliers(passes: Passes, baselines: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """For each chunk its rows, its baselines, and what takes the place of `passes.gradients`.
+
+    Times the change in the input, these sum to the change in the score.
+    """
+    record: Record = []
+    recorded = None
+    # The baselines stay while the samples go by, so that one pass over them can serve many chunks.
+    for draws, rows in passes.blocks(len(passes), samples=len(baselines), memory=2):
+        inputs = passes.repeated(rows, draws).detach().requires_grad_()
+        wanted = (draws, inputs.shape if serves_all(passes) else rows)
+        if wanted != recorded:
+            record, recorded = [], wanted
+            with passes.lean(), DeepLiftRules(record, recording=True):
+                passes.scores(baselines[draws, None].expand_as(inputs).detach().requires_grad_(), rows)
+        with passes.lean(), DeepLiftRules(record, recording=False) as rules:
+            scores = passes.scores(inputs, rows)
+        rules.require_rules(scores, '"integrated_gradients" or "shap"')
+        yield rows, draws, passes.backward(scores, [inputs])[0]
 
 
 class DeepLiftRules(Rewriter):
-    """A first pass, over the baselines, records what each rule gets. The second pairs its operations with those."""
+    """A pass over the baselines records what each rule gets. One over the samples pairs its operations with those."""
 
-    def __init__(self) -> None:
+    def __init__(self, record: Record, recording: bool) -> None:
         super().__init__()
-        self.recording = True
-        self._recorded: deque[tuple[str, list[Tensor]]] = deque()
+        self.record, self.recording = record, recording
+        self._pending = iter(record)
 
     def rule_for(self, operation: Operation) -> Rule | None:
         name, second = operation.name, operation.args[1] if len(operation.args) > 1 else None
@@ -75,17 +87,17 @@ class DeepLiftRules(Rewriter):
     def _paired(self, rule: Any, count: int, operation: Operation) -> Any:
         operands = [operation.input, *operation.args[1:count]]
         if self.recording:
-            self._recorded.append((operation.name, [operand.detach().clone() for operand in operands]))
+            self.record.append((operation.name, [operand.detach().clone() for operand in operands]))
             return operation.run()
-        name, before = self._recorded.popleft() if self._recorded else ("", [])
+        name, before = next(self._pending, ("", []))
         if name != operation.name or [x.shape for x in before] != [x.shape for x in operands]:
             raise NotApplicableError(_OTHER_WAY)
         return rule(operation, *before)
 
 
-def _is_unchanged(now: Tensor, before: Tensor, scale: float = 0) -> Tensor:
+def _is_unchanged(now: Tensor, step: Tensor, scale: float = 0) -> Tensor:
     """Where dividing by the change would give rounding noise. Never true across a ReLU's bend."""
-    return (now - before).abs() <= 0.3 * math.sqrt(torch.finfo(now.dtype).eps) * (now.abs() + scale)
+    return step.abs() <= now.abs().add_(scale).mul_(0.3 * math.sqrt(torch.finfo(now.dtype).eps))
 
 
 def _with_slope(operation: Operation) -> tuple[Tensor, Tensor]:
@@ -96,19 +108,18 @@ def _with_slope(operation: Operation) -> tuple[Tensor, Tensor]:
 
 
 def _rescale_relu(operation: Operation, before: Tensor) -> Tensor:
-    """The commonest case, in half the steps: a ReLU's change is exact however small."""
+    """The commonest case, in few steps: the share of the way between the two inputs that lies above zero."""
     now = operation.input.detach()
-    output = now.relu()
-    ratio = (output - before.relu()).div_(now - before)
-    return redirected(output, operation.input, torch.where(now == before, now > 0, ratio).mul)
+    way = (now - before).abs_().clamp_(min=torch.finfo(now.dtype).tiny)
+    return redirected(now.relu(), operation.input, torch.maximum(now, before).div_(way).clamp_(0, 1).mul)
 
 
 def _rescale(operation: Operation, before: Tensor) -> Tensor:
     now = operation.input.detach()
-    output, slope = _with_slope(operation)
+    (output, slope), step = _with_slope(operation), now - before
     # Near zero, the change of a function that is not zero there is lost in the rounding of its output.
-    unchanged = _is_unchanged(now, before, scale=operation.name in _OFFSET)
-    ratio = torch.where(unchanged, slope.nan_to_num(0, 0, 0), (output - operation.on(before)) / (now - before))
+    unchanged = _is_unchanged(now, step, scale=operation.name in _OFFSET)
+    ratio = torch.where(unchanged, slope.nan_to_num(0, 0, 0), (output - operation.on(before)).div_(step))
     return redirected(output, operation.input, ratio.mul)
 
 
@@ -139,7 +150,7 @@ def _softmax(operation: Operation, before: Tensor) -> Tensor:
 
 def _extreme(operation: Operation, before: Tensor) -> Any:
     """A maximum that rose owes that to the sample's winner, and one that fell to the baseline's."""
-    now, before = operation.input.detach().clone().requires_grad_(), before.requires_grad_()
+    now, before = operation.input.detach().clone().requires_grad_(), before.detach().requires_grad_()
     results = operation.on(now), operation.on(before)
     output, output_before = (result[0] if isinstance(result, tuple) else result for result in results)
     change = (output - output_before).detach()
@@ -150,7 +161,8 @@ def _extreme(operation: Operation, before: Tensor) -> Any:
         credit = torch.autograd.grad(
             [output, output_before], [now, before], [gradient * own, gradient * (change - own)]
         )
-        return torch.where(_is_unchanged(now, before), plain, (credit[0] + credit[1]) / (now - before))
+        step = now - before
+        return torch.where(_is_unchanged(now, step), plain, (credit[0] + credit[1]).div_(step))
 
     replaced = redirected(output.clone(), operation.input, backward)
     return type(results[0])((replaced, *results[0][1:])) if isinstance(results[0], tuple) else replaced

@@ -5,28 +5,79 @@ gives it to the winner of a maximum. Only activations and layers with weights ne
 """
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from probelight.engine.graph import node_of, upstream
+from probelight.engine.layout import CONVOLUTIONS
+from probelight.engine.norms import scale_and_shift
 from probelight.engine.rules.rewriting import ACTIVATIONS, Rewriter, Rule, only_input_is_live, redirected
 from probelight.engine.watching import Operation
 
 RULES = ("composite", "epsilon", "gamma", "zplus")
 
-_WEIGHTED = {"linear", "matmul", "mm"} | {f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)}
+_WITHOUT_BIAS = {"matmul", "mm"}
+_WEIGHTED = {"linear", *_WITHOUT_BIAS} | {f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)}
 
-# (input, weight, bias) -> output
-Layer = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+@dataclass(frozen=True)
+class Weighted:
+    """A layer with weights, run on a copy of its input so that it has a graph of its own."""
+
+    operation: Operation
+    output: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+    def again(self, input: Tensor, changed: Callable[[Tensor], Tensor], with_bias: bool = True) -> Tensor:
+        """The output for another input, with changed weights."""
+        bias = changed(self.bias) if with_bias and self.bias is not None else None
+        operation = replace(self.operation, kwargs={k: x for k, x in self.operation.kwargs.items() if k != "bias"})
+        output: Tensor = operation.on(input, changed(self.weight), *[bias] * (operation.name not in _WITHOUT_BIAS))
+        return output
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How a layer with weights shares an output's relevance among its inputs."""
+
+    rule: str
+    epsilon: float
+    gamma: float
+
+    def backward(self, layer: Weighted, gradient: Tensor) -> Tensor:
+        with torch.enable_grad():
+            shares = self._shares(layer)
+        steadied = torch.full_like(shares, self.epsilon).copysign_(shares).add_(shares)
+        factor = torch.div(layer.output, steadied, out=steadied).nan_to_num_(0, 0, 0)
+        input: Tensor = layer.operation.input
+        return torch.autograd.grad(shares, input, factor.mul_(gradient), retain_graph=True)[0]
+
+    def _shares(self, layer: Weighted) -> Tensor:
+        """The sum of the contributions, in whose proportion the relevance goes back."""
+        rule, input = self.rule, layer.operation.input
+        if rule == "composite":
+            rule = "gamma" if layer.operation.name.startswith("conv") else "epsilon"
+        if rule == "zplus":
+            positive = layer.again(input.clamp(min=0), lambda weight: weight.clamp(min=0))
+            return torch.add(
+                positive, layer.again(input.clamp(max=0), lambda weight: weight.clamp(max=0), with_bias=False)
+            )
+        if rule == "gamma":
+            # Contributions with the output's own sign count (1 + gamma) times.
+            sizes = layer.again(input.abs(), lambda weight: weight.abs().mul_(self.gamma / 2))
+            return torch.addcmul(layer.output * (1 + self.gamma / 2), sizes, layer.output.detach().sign())
+        return layer.output
 
 
 class LrpRules(Rewriter):
-    def __init__(self, rule: str, epsilon: float, gamma: float) -> None:
+    def __init__(self, sharing: Sharing) -> None:
         super().__init__()
-        self.rule, self.epsilon, self.gamma = rule, epsilon, gamma
-        self._last_convolution: tuple[Any, Operation] | None = None
+        self.sharing = sharing
+        self._last_convolution: tuple[Node | None, Tensor, Weighted] | None = None  # with its node and its input
 
     def rule_for(self, operation: Operation) -> Rule | None:
         name = operation.name
@@ -52,42 +103,23 @@ class LrpRules(Rewriter):
         return redirected(output, operation.input, torch.where(input != 0, output / input, 0).mul)
 
     def _weighted(self, operation: Operation) -> Tensor:
-        bias = None if operation.name in ("matmul", "mm") else operation.argument(2, "bias")
-        output = self._share_out(operation, operation.args[1], bias)
-        if operation.name in ("conv1d", "conv2d", "conv3d"):
-            self._last_convolution = (output.grad_fn, operation)
+        own = replace(operation, args=(operation.input.detach().clone().requires_grad_(), *operation.args[1:]))
+        bias = None if operation.name in _WITHOUT_BIAS else operation.argument(2, "bias")
+        layer = Weighted(own, own.run(), operation.args[1], bias)
+        output = self._share_out(layer, operation.input)
+        if operation.name in CONVOLUTIONS:
+            self._last_convolution = (output.grad_fn, operation.input, layer)
         return output
 
     def _folded(self, operation: Operation) -> Tensor:
         """A BatchNorm right after a convolution is a part of it: its scale decides which weights are positive."""
         assert self._last_convolution is not None
-        convolution, options = self._last_convolution[1], operation.kwargs
-        mean, variance = operation.args[1:3]
-        scale = (variance + options["eps"]).rsqrt() * (1 if options["weight"] is None else options["weight"])
-        weight, bias = convolution.args[1], convolution.argument(2, "bias")
-        bias = ((0 if bias is None else bias) - mean) * scale + (0 if options["bias"] is None else options["bias"])
-        return self._share_out(convolution, weight * scale.view(-1, *[1] * (weight.ndim - 1)), bias)
+        (_, source, layer), (mean, variance), options = self._last_convolution, operation.args[1:3], operation.kwargs
+        scale, shift = scale_and_shift(options["weight"], options["bias"], mean, variance, options["eps"])
+        weight = layer.weight * scale.view(-1, *[1] * (layer.weight.ndim - 1))
+        bias = shift if layer.bias is None else shift + layer.bias * scale
+        return self._share_out(Weighted(layer.operation, operation.on(layer.output), weight, bias), source)
 
-    def _share_out(self, operation: Operation, weight: Tensor, bias: Tensor | None) -> Tensor:
-        def layer(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            if "bias" in operation.kwargs:
-                result: Tensor = operation.function(input, weight, **operation.kwargs | {"bias": bias})
-                return result
-            return operation.on(input, weight, *([] if bias is None else [bias]))  # type: ignore[no-any-return]
-
-        input, rule = operation.input, self.rule
-        if rule == "composite":
-            rule = "gamma" if operation.name.startswith("conv") else "epsilon"
-        shares = output = layer(input, weight, bias)
-        if rule == "zplus":
-            positive = layer(input.clamp(min=0), weight.clamp(min=0), None if bias is None else bias.clamp(min=0))
-            shares = positive + layer(input.clamp(max=0), weight.clamp(max=0), None if bias is None else bias * 0)
-        elif rule == "gamma":
-            # Contributions with the output's own sign count (1 + gamma) times.
-            sizes = layer(input.abs(), weight.abs(), None if bias is None else bias.abs())
-            shares = output + self.gamma / 2 * (output + output.detach().sign() * sizes)
-        if shares is not output:
-            self.accepted |= upstream([shares.grad_fn], without=[node_of(input)])
-        total = shares.detach()
-        factor = (output.detach() / (total + self.epsilon * torch.where(total < 0, -1, 1))).nan_to_num(0, 0, 0)
-        return redirected(output.clone() if shares is output else output, shares, factor.mul)
+    def _share_out(self, layer: Weighted, source: Tensor) -> Tensor:
+        """The work is left to the way back, which passes over a convolution that was folded."""
+        return redirected(layer.output.clone(), source, partial(self.sharing.backward, layer))

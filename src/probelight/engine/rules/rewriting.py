@@ -50,6 +50,11 @@ def only_input_is_live(operation: Operation) -> bool:
     return is_live(operation.input) and sum(map(is_live, (*operation.args, *operation.kwargs.values()))) == 1
 
 
+def _overwrite(target: Tensor, value: Tensor) -> Tensor:
+    """Cut from its past first, or a gradient of zeros would be made and added there. A view cannot be cut."""
+    return (target.detach_() if target._base is None else target).copy_(value)
+
+
 class Rewriter(Interceptor):
     """Serves one pass."""
 
@@ -68,7 +73,9 @@ class Rewriter(Interceptor):
         rule = self.rule_for(operation) if live else None
         if rule is not None:
             result = rule(operation)
-            return operation.input.copy_(result) if operation.in_place and result is not operation.input else result
+            return (
+                _overwrite(operation.input, result) if operation.in_place and result is not operation.input else result
+            )
         result = self.look_inside(operation) if live else operation.run()
         gate = next((self._gates[id(x)][1] for x in arguments if id(x) in self._gates), None)
         gate = operation.name if live and operation.name in _COMPARISONS else gate
