@@ -10,11 +10,14 @@ import torch
 
 BENCHMARKS = [
     "shap_error",
+    "shap_defaults",
     "callback",
     "one_pass",
     "kernel_shap",
     "drawing",
     "methods",
+    "statistics",
+    "other_callbacks",
     "models",
     "training",
     "ranks",

@@ -28,7 +28,9 @@ def validation(device, contender, samples=16, size=224):
     images, labels = (tensor.cpu() for tensor in labelled_photos(model, 24, size, device))
     callbacks = []
     if contender == "probelight":
-        callbacks = [ExplanationMonitor(["gradcam", "saliency", GradientSHAP(samples)], Probe(indices=range(16)))]
+        callbacks = [
+            ExplanationMonitor(["gradcam", "saliency", GradientSHAP(samples)], Probe(indices=range(16)), background=8)
+        ]
     elif contender.startswith("Captum"):
         at_once = None if "one batch" in contender else 8 if device.type == "cpu" else 256
         callbacks = [CaptumCallback(images[:16], labels[:16], images[16:], samples, at_once)]

@@ -1,12 +1,18 @@
 import multiprocessing
 import re
 import statistics
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.support.training import Classifier, trainer
 
 
 def timed(work):
@@ -27,6 +33,26 @@ def medians(contenders, repeats=5, warm_up=True):
     return {name: statistics.median(times[warm_up:]) for name, times in seconds.items()}
 
 
+def run_seconds(callback, model, inputs, labels):
+    """A callback's run in a training, from taking its samples to writing to TensorBoard: the faster of two."""
+    module, data, seconds, run = (
+        Classifier(model),
+        DataLoader(TensorDataset(inputs.cpu(), labels.cpu())),
+        [],
+        callback.run,
+    )
+    module.training_step, module.configure_optimizers = lambda *_: None, lambda: None
+    callback.run = lambda *args: seconds.append(timed(lambda: run(*args))[1])
+    limits = {"limit_train_batches": 1, "limit_val_batches": 1, "max_epochs": 2}
+    with tempfile.TemporaryDirectory() as folder:
+        running = trainer(
+            callback, logger=TensorBoardLogger(folder), accelerator=inputs.device.type, devices=1, **limits
+        )
+        running.fit(module, data, data)
+    model.eval().to(inputs.device)
+    return min(seconds[1:])
+
+
 def peak_megabytes(prepare, device, *arguments):
     """The peak memory of the work that `prepare(device, *arguments)` returns, in a fresh process. Needs Linux."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -43,7 +69,7 @@ def _peak(prepare, device, arguments):
 
 
 def print_table(header, rows):
-    for row in [header, ["---"] * len(header), *rows]:
+    for row in chain([header, ["---"] * len(header)], rows):
         print("|", " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row), "|", flush=True)
 
 

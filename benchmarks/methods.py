@@ -1,25 +1,22 @@
-"""Every other method and statistic: ResNet-18, 4 photos at 128 px"""
+"""Every other method: ResNet-18, and ViT-S/16 for attention"""
 
 import copy
 from functools import partial
 
 import captum.attr as ca
-import captum.metrics
 import pytorch_grad_cam
-import quantus
+import timm
 import torch
-import torchvision
 from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
 from zennit.attribution import Gradient
 from zennit.composites import EpsilonPlus
 from zennit.torchvision import ResNetCanonizer
 
-from benchmarks.measuring import medians, print_table, relative_error
-from benchmarks.subjects import bare_passes, frozen, labelled_photos, resnet18
-from probelight import explain, metrics
+from benchmarks.cases import LARGE, SMALL, Case, print_cases
+from benchmarks.subjects import Block, frozen, labelled_photos, torchvision_resnet18
+from probelight import ExplanationMonitor, explain
 from probelight.methods import (
     LIME,
-    LRP,
     AblationCAM,
     DeepSHAP,
     EigenCAM,
@@ -30,155 +27,94 @@ from probelight.methods import (
 )
 
 
-def main(device):
-    model = torchvision.models.resnet18().eval().to(device)  # Zennit knows this class
-    model.load_state_dict(resnet18(device).state_dict())
-    trainable, model = copy.deepcopy(model), frozen(model)
-    photos, labels = labelled_photos(model, 12, 128, device)
-    x, y, background = photos[:4], labels[:4], photos[4:]
-    groups = (torch.arange(128)[:, None] // 16 * 8 + torch.arange(128) // 16).to(device)
-    saliency = explain(model, x, "saliency", target=y)["saliency"]
+class Cases:
+    def __init__(self, model, inputs, labels):
+        self.trainable, self.model, self.x, self.y = copy.deepcopy(model), frozen(model), inputs, labels
 
-    def ours(method):
-        return lambda: next(iter(explain(model, x, method, target=y).values())).values
+    def case(self, method, **about):
+        def ours():
+            return next(iter(explain(self.model, self.x, method, target=self.y).values())).values
 
-    def each(work):
-        return lambda: torch.cat([work(image[None], int(label)) for image, label in zip(x, y, strict=True)])
+        return Case(ours, lambda: ExplanationMonitor(method, len(self.x)), **about)
 
-    def grad_cam(kind):
-        own = copy.deepcopy(trainable)
-        cam = kind(own, [own.layer2])
+    def in_batches(self, work, size=8):
+        return lambda: torch.cat([work(*part) for part in zip(self.x.split(size), self.y.split(size), strict=True)])
+
+    def captum(self, attribution, size=8, **options):
+        return {
+            "peer": "Captum",
+            "theirs": self.in_batches(lambda x, y: attribution.attribute(x, target=y, **options), size),
+        }
+
+    def grad_cam(self, kind, layer):
+        own = copy.deepcopy(self.trainable)
+        cam = kind(own, [own.get_submodule(layer)])
         cam.batch_size = 16
-        return partial(cam, x, [ClassifierOutputTarget(one) for one in y.tolist()])
+        work = self.in_batches(lambda x, y: torch.tensor(cam(x, list(map(ClassifierOutputTarget, y.tolist())))))
+        return {"peer": "pytorch-grad-cam", "theirs": work}
 
-    def zennit():
-        with Gradient(trainable, EpsilonPlus(canonizers=[ResNetCanonizer()])) as attributor:
-            return attributor(x.clone().requires_grad_(), torch.eye(1000, device=device)[y])
+    def zennit(self, x, y):
+        with Gradient(self.trainable, EpsilonPlus(canonizers=[ResNetCanonizer()])) as attributor:
+            return attributor(x.clone().requires_grad_(), torch.nn.functional.one_hot(y, 1000).float())[1]
 
-    def removing(images):
-        kept = (torch.rand(len(images), 64, device=device) > 0.2)[:, None, groups]
-        return images * ~kept, images * kept
+    def cheap(self):
+        model, unshared = self.model, frozen(torchvision_resnet18(self.x.device, Block))
+        unshared.relu.inplace = False
+        guided_cam = self.captum(ca.GuidedGradCam(model, model.layer4), interpolate_mode="bilinear")
+        return {
+            "deeplift": self.case("deeplift", forwards=1, gradients=1, **self.captum(ca.DeepLift(unshared), 4)),
+            "lrp": self.case("lrp", gradients=2, peer="Zennit", theirs=self.in_batches(self.zennit)),
+            "guided_backprop": self.case(
+                "guided_backprop", gradients=1, agrees=True, **self.captum(ca.GuidedBackprop(model))
+            ),
+            "deconvnet": self.case("deconvnet", gradients=1, agrees=True, **self.captum(ca.Deconvolution(unshared))),
+            "guided_gradcam": self.case("guided_gradcam", forwards=1, gradients=1, agrees=True, **guided_cam),
+            "eigencam": self.case(
+                EigenCAM(model.layer2), forwards=1, **self.grad_cam(pytorch_grad_cam.EigenCAM, "layer2")
+            ),
+        }
 
-    flipping = quantus.PixelFlipping(features_in_step=128 * 8, perturb_baseline=0.0, disable_warnings=True)
-    arrays = {"x_batch": x.cpu().numpy(), "y_batch": y.cpu().numpy(), "a_batch": saliency.values.cpu().numpy()}
-    batched = {"feature_mask": groups[None, None], "perturbations_per_eval": 16}
-    # Ours, the peer's name and work, whether the values must agree, and the forward and gradient passes of a sample.
-    work = {
-        "integrated_gradients": (
-            ours(IntegratedGradients(32)),
-            "Captum",
-            partial(ca.IntegratedGradients(model).attribute, x, None, y, n_steps=32, internal_batch_size=16),
-            True,
-            0,
-            32,
-        ),
-        "smoothgrad": (
-            ours(SmoothGrad(32)),
-            "Captum",
-            partial(
-                ca.NoiseTunnel(ca.Saliency(model)).attribute,
-                x,
-                nt_samples=32,
-                nt_samples_batch_size=4,
-                target=y,
-                abs=False,
-            ),
-            False,
-            0,
-            32,
-        ),
-        "deeplift": (ours("deeplift"), None, None, False, 1, 1),
-        "deep_shap": (ours(DeepSHAP(background)), None, None, False, 8, 8),
-        "lrp": (ours(LRP()), "Zennit", zennit, False, 0, 2),
-        "guided_backprop": (
-            ours("guided_backprop"),
-            "Captum",
-            partial(ca.GuidedBackprop(model).attribute, x, y),
-            True,
-            0,
-            1,
-        ),
-        "occlusion": (
-            ours(Occlusion(groups)),
-            "Captum",
-            each(lambda image, label: ca.FeatureAblation(model).attribute(image, target=label, **batched) / 768),
-            True,
-            65,
-            0,
-        ),
-        "lime": (
-            ours(LIME(128, groups)),
-            "Captum",
-            each(lambda image, label: ca.Lime(model).attribute(image, target=label, n_samples=128, **batched)),
-            False,
-            128,
-            0,
-        ),
-        "eigencam": (ours(EigenCAM("layer2")), "pytorch-grad-cam", grad_cam(pytorch_grad_cam.EigenCAM), False, 1, 0),
-        "scorecam": (ours(ScoreCAM("layer2")), "pytorch-grad-cam", grad_cam(pytorch_grad_cam.ScoreCAM), False, 129, 0),
-        "ablationcam": (
-            ours(AblationCAM("layer2")),
-            "pytorch-grad-cam",
-            grad_cam(pytorch_grad_cam.AblationCAM),
-            False,
-            129,
-            0,
-        ),
-        "deletion, with its control": (
-            partial(metrics.Deletion().update, saliency, model, x),
-            "Quantus, twice",
-            lambda: [flipping(model, **arrays, device=str(device)) for _ in range(2)],
-            False,
-            34,
-            0,
-        ),
-        "infidelity": (
-            partial(metrics.Infidelity().update, saliency, model, x),
-            "Captum",
-            partial(
-                captum.metrics.infidelity,
-                model,
-                removing,
-                x,
-                saliency.values,
-                target=y,
-                n_perturb_samples=32,
-                max_examples_per_batch=16,
-            ),
-            False,
-            33,
-            0,
-        ),
-        "sensitivity": (
-            partial(metrics.Sensitivity().update, saliency, model, x, "saliency"),
-            "Captum",
-            partial(
-                captum.metrics.sensitivity_max,
-                ca.Saliency(model).attribute,
-                x,
-                n_perturb_samples=8,
-                max_examples_per_batch=16,
-                target=y,
-                abs=False,
-            ),
-            False,
-            0,
-            8,
-        ),
-    }
-    rows = []
-    for name, (own, peer, theirs, comparable, forwards, gradients) in work.items():
-        assert not comparable or relative_error(own(), theirs()) < 0.02, name
-        seconds = medians(
-            {"ours": own, "bare": bare_passes(model, x, forwards, gradients)} | ({"peer": theirs} if peer else {}), 3
+    def costly(self, background):
+        model, unshared = self.model, frozen(torchvision_resnet18(self.x.device, Block))
+        unshared.relu.inplace = False
+        patch = torch.arange(self.x.shape[-1], device=self.x.device) * 8 // self.x.shape[-1]
+        groups = patch[:, None] * 8 + patch
+        masks = {"size": 1, "feature_mask": groups[None, None], "perturbations_per_eval": 16}
+        steps = self.captum(ca.IntegratedGradients(model), n_steps=32, internal_batch_size=16)
+        noise = self.captum(ca.NoiseTunnel(ca.Saliency(model)), nt_samples=32, nt_samples_batch_size=4, abs=False)
+        deep_shap = self.captum(ca.DeepLiftShap(unshared), 1, baselines=background)
+        ablation = self.captum(ca.FeatureAblation(model), **masks)
+        ablation["theirs"] = partial(lambda work: work() / (self.x[0].numel() / 64), ablation["theirs"])
+        score_cam, ablation_cam = (
+            self.grad_cam(kind, "layer2") for kind in (pytorch_grad_cam.ScoreCAM, pytorch_grad_cam.AblationCAM)
         )
-        rows.append(
-            [
-                name,
-                seconds["ours"],
-                seconds["ours"] / seconds["bare"],
-                peer or "none runs",
-                seconds["peer"] / seconds["ours"] if peer else "",
-            ]
-        )
-    print_table(["Work", "Seconds", "Ours / bare passes", "Peer", "Theirs / ours"], rows)
+        return {
+            "integrated_gradients": self.case(IntegratedGradients(32), gradients=32, agrees=True, **steps),
+            "smoothgrad": self.case(SmoothGrad(32), gradients=32, **noise),
+            "deep_shap": self.case(DeepSHAP(background), forwards=8, gradients=8, **deep_shap),
+            "occlusion": self.case(Occlusion(groups), forwards=65, agrees=True, **ablation),
+            "lime": self.case(LIME(128, groups), forwards=128, **self.captum(ca.Lime(model), n_samples=128, **masks)),
+            "scorecam at layer2": self.case(ScoreCAM(model.layer2), forwards=129, **score_cam),
+            "ablationcam at layer2": self.case(AblationCAM(model.layer2), forwards=129, **ablation_cam),
+            "ablationcam at layer4": self.case(
+                "ablationcam", forwards=513, **self.grad_cam(pytorch_grad_cam.AblationCAM, "layer4")
+            ),
+        }
+
+    def attention(self):
+        return {
+            "attention": self.case("attention", forwards=1),
+            "attention_rollout": self.case("attention_rollout", forwards=1),
+            "attention_relevance": self.case("attention_relevance", gradients=1),
+        }
+
+
+def main(device):
+    for count, size in (LARGE, SMALL):
+        title, model = f"{count} photos at {size} px", torchvision_resnet18(device)
+        photos, labels = labelled_photos(model, count + 8, size, device)
+        inputs = photos[:count], labels[:count]
+        cases = Cases(model, *inputs)
+        print_cases(title, cases.cheap() | (cases.costly(photos[count:]) if size < 200 else {}), model, *inputs)
+        model = timm.create_model("vit_small_patch16_224", img_size=size).eval().to(device)
+        print_cases(title, Cases(model, *inputs).attention(), model, *inputs)

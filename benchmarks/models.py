@@ -1,21 +1,18 @@
 """The default methods on other models, through `explain` and through the callback, with 4 SHAP samples on large ones"""
 
-import tempfile
 from functools import partial
 
 import timm
 import torch
 import transformers as hf
-from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.measuring import medians, print_table
+from benchmarks.measuring import medians, print_table, run_seconds
 from benchmarks.shortcuts.images import network
 from benchmarks.subjects import bare_passes, frozen
 from probelight import ExplanationMonitor, explain
 from probelight.methods import GradientSHAP
-from tests.support.training import Classifier, Model, Runs, trainer
+from tests.support.training import Model
 
 
 def subjects():
@@ -40,30 +37,6 @@ def subjects():
     }
 
 
-def callback_seconds(model, inputs, size, methods, device):
-    """`xai/seconds` of the later runs, which have the plan of the first."""
-    data, monitor = (
-        TensorDataset(inputs.cpu(), torch.arange(len(inputs)) % 2),
-        ExplanationMonitor(methods, size, background=1),
-    )
-    module, runs = Classifier(model), Runs(monitor)
-    module.training_step = lambda *_: None
-    module.configure_optimizers = lambda: None
-    with tempfile.TemporaryDirectory() as folder:
-        limits = {
-            "limit_train_batches": 1,
-            "limit_val_batches": 1,
-            "max_epochs": 2,
-            "accelerator": device.type,
-            "devices": 1,
-        }
-        trainer(monitor, runs, logger=TensorBoardLogger(folder), **limits).fit(
-            module, DataLoader(data), DataLoader(data)
-        )
-    model.to(device)
-    return min(run["xai/seconds"] for run in runs.scalars)
-
-
 def main(device):
     rows = []
     for name, (model, shape, size, samples) in subjects().items():
@@ -75,8 +48,10 @@ def main(device):
             "bare": bare_passes(model, explained, gradients=samples + 1),
             "explain": partial(explain, model, inputs[:size], methods),
         }
-        seconds = medians(work, repeats=2)
-        seconds["callback"] = callback_seconds(model, inputs, size, methods, device)
+        seconds = medians(work, repeats=2 if samples == 4 and len(shape) < 4 else 7)
+        seconds["callback"] = run_seconds(
+            ExplanationMonitor(methods, size, background=1), model, inputs, torch.arange(size + 2) % 2
+        )
         rows.append(
             [name, *seconds.values(), seconds["explain"] / seconds["bare"], seconds["callback"] / seconds["bare"]]
         )

@@ -2,6 +2,8 @@
 
 import timm
 import torch
+from torch import nn
+from torchvision.models.resnet import BasicBlock, ResNet
 
 from benchmarks.shortcuts.images import network
 from examples.digits_on_photos import DigitsOnPhotos
@@ -10,6 +12,25 @@ from tests.support.photos import normalised, photo_crops
 
 def resnet18(device):
     return timm.create_model("resnet18.a1_in1k", pretrained=True).eval().to(device)
+
+
+class Block(BasicBlock):
+    """With a ReLU for each use, which Captum's DeepLIFT needs."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.relu, self.last_relu = nn.ReLU(), nn.ReLU()
+
+    def forward(self, x):
+        branch = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
+        return self.last_relu(branch + (x if self.downsample is None else self.downsample(x)))
+
+
+def torchvision_resnet18(device, block=BasicBlock):
+    """The same weights, in the class that Zennit knows."""
+    model = ResNet(block, [2, 2, 2, 2]).eval().to(device)
+    model.load_state_dict(resnet18(device).state_dict())
+    return model
 
 
 def labelled_photos(model, count, size, device):

@@ -66,7 +66,7 @@ class ExplanationMonitor(ProbingCallback[Share]):
         target: Target = "auto",
         metrics: Sequence[MetricSpec] | MetricSpec | None = None,
         masks: RegionSpec | None = None,
-        background: int = 8,
+        background: int = 16,
         save_dir: str | os.PathLike[str] | None = None,
         keep: int | None = None,
         **options: Unpack[SharedOptions],

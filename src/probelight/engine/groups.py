@@ -18,6 +18,10 @@ class Groups:
     ids: Tensor  # from 0, and broadcasts to one sample. Padding has the id `count`: it is never switched off.
     count: int
 
+    def by_element(self, kept: Tensor) -> Tensor:
+        """From `(masks, groups)` to masks that broadcast to samples. Indexing would take six times as long."""
+        return kept.gather(1, self.ids.flatten().expand(len(kept), -1)).view(len(kept), *self.ids.shape)
+
     def spread(self, values: Tensor, sample: Tensor) -> Tensor:
         """Each group's value, shared evenly among its elements."""
         sizes = self.ids.flatten().bincount(minlength=self.count + 1) * (sample.numel() // self.ids.numel())
@@ -59,7 +63,7 @@ def masked_scores(passes: Passes, row: int, groups: Groups, kept: Tensor, baseli
     scores = passes.shared.score.new_zeros(len(kept))
     for baseline in baselines.to(sample.dtype):
         for _, draws in passes.blocks(len(kept), samples=1):
-            inputs = torch.where(kept[draws][:, groups.ids], sample, baseline)
+            inputs = torch.where(groups.by_element(kept[draws]), sample, baseline)
             scores[draws] += passes.scores_of(inputs, [row] * len(inputs))
     return scores / len(baselines)
 

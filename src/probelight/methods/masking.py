@@ -1,7 +1,5 @@
 """Methods that replace groups of the input by a baseline and watch the score. They need no gradient."""
 
-from typing import ClassVar
-
 import torch
 from torch import Tensor
 
@@ -18,6 +16,7 @@ from probelight.methods.paths import BaselineMethod
 
 MOST_PASSES = 2**20  # for one sample
 MOST_DESIGN = 2**25  # passes x groups
+Figures = dict[str, Tensor]  # fields of one sample's Attribution
 
 
 class MaskingMethod(BaselineMethod):
@@ -28,7 +27,6 @@ class MaskingMethod(BaselineMethod):
     """
 
     real_baselines = True
-    extra: ClassVar[str | None] = None  # the Attribution field that takes `estimate`'s second result
 
     def __init__(
         self, groups: TensorSpec = "auto", baselines: TensorSpec | None = None, *, name: str | None = None
@@ -51,21 +49,20 @@ class MaskingMethod(BaselineMethod):
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         baselines = self.baselines_in(passes)
         baselines = baselines.mean(0, keepdim=True) if self.baselines is None else baselines
-        values, extras = [], []
+        parts = []
         for row, sample in enumerate(passes.inputs):
             groups = groups_of(passes, row, self.groups, self.patches)
             kept = self.masks(passes, groups)
-            own, extra = self.estimate(passes, kept, masked_scores(passes, row, groups, kept, baselines))
-            values.append(groups.spread(own, sample))
-            extras.append(extra)
-        return passes.signed(torch.stack(values), **({self.extra: torch.stack(extras)} if self.extra else {}))
+            values, figures = self.estimate(passes, kept, masked_scores(passes, row, groups, kept, baselines))
+            parts.append(passes.signed(groups.spread(values, sample)[None], **figures))
+        return Attribution.concatenate(parts)
 
     def masks(self, passes: Passes, groups: Groups) -> Tensor:
         """`(masks, groups)`, True where a group is kept."""
         raise NotImplementedError
 
-    def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """A value for each group, and one figure about them."""
+    def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Figures]:
+        """A value for each group, and what else is known about them."""
         raise NotImplementedError
 
 
@@ -77,8 +74,8 @@ class Occlusion(MaskingMethod):
     def masks(self, passes: Passes, groups: Groups) -> Tensor:
         return torch.arange(-1, groups.count)[:, None] != torch.arange(groups.count)
 
-    def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-        return scores[0] - scores[1:], scores[0]
+    def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Figures]:
+        return scores[0] - scores[1:], {}
 
 
 class SampledMasks(MaskingMethod):
@@ -125,7 +122,6 @@ class KernelSHAP(SampledMasks):
     and are exact when `samples` covers all 2^groups coalitions."""
 
     default_name = "kernel_shap"
-    extra = "completeness_error"
 
     def wanted(self, groups: int) -> int:
         return min(super().wanted(groups), 2**groups)
@@ -134,10 +130,10 @@ class KernelSHAP(SampledMasks):
         self.require_enough(passes, groups.count, 2 * (groups.count - 1))
         return design(groups.count, self.budget(groups.count), passes.seed).coalitions
 
-    def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Figures]:
         chosen = design(kept.shape[1], self.budget(kept.shape[1]), passes.seed)
         values = chosen.shapley_values(scores)
-        return values, gap(values[None], chosen.leads(scores)[:1])[0]
+        return values, {"completeness_error": gap(values[None], chosen.leads(scores)[:1])}
 
 
 class LIME(SampledMasks):
@@ -147,7 +143,6 @@ class LIME(SampledMasks):
     """
 
     default_name = "lime"
-    extra = "r_squared"
     KERNEL_WIDTH = 0.25
 
     def masks(self, passes: Passes, groups: Groups) -> Tensor:
@@ -156,7 +151,7 @@ class LIME(SampledMasks):
         kept[0] = True
         return kept
 
-    def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Figures]:
         masks, observed = kept.double(), scores.cpu().double()
         distance = 1 - masks.mean(1).sqrt()
         weights = torch.exp(-((distance / self.KERNEL_WIDTH) ** 2) / 2)
@@ -167,4 +162,4 @@ class LIME(SampledMasks):
         )
         coefficients = torch.linalg.pinv(masks.T @ masks, hermitian=True) @ (masks.T @ observed)
         unexplained = (observed - masks @ coefficients).square().sum() / observed.square().sum()
-        return coefficients.to(scores), (1 - unexplained).to(scores)
+        return coefficients.to(scores), {"r_squared": (1 - unexplained).to(scores)[None]}
