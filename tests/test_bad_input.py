@@ -1,5 +1,6 @@
 """Each message names the cause and the argument that cures it."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,7 +8,7 @@ from torch.utils.data import SubsetRandomSampler
 
 from probelight import ExplanationMonitor, Probe, ProbelightError, ProbelightWarning, explain
 from probelight.methods import GradCAM, GradientSHAP, Saliency
-from tests.support.training import Classifier, Images, Stream, fit, loader, small_cnn, trainer
+from tests.support.training import Classifier, Images, Stream, fit, loader, small_cnn, trainer, validate
 
 
 @pytest.mark.parametrize(
@@ -100,6 +101,7 @@ def test_labels_out_of_range_are_named_and_predictions_explained():
     [
         (torch.zeros(0, 3, 8, 8), {}, "`inputs` is empty"),
         (None, {}, "holds no tensor"),
+        (torch.zeros(2, 3, 8, 8), {"target": ["cat", "dog"]}, "`target` must be classes"),
         (torch.zeros(3, 3, 8, 8), {"target": [0, 1]}, "one for each of the 3 samples"),
         (torch.zeros(2, 3, 8, 8), {"target": torch.tensor([0, -1])}, "class -1 is out of range"),
     ],
@@ -107,3 +109,18 @@ def test_labels_out_of_range_are_named_and_predictions_explained():
 def test_explain_refuses_bad_input(inputs, options, message):
     with pytest.raises(ProbelightError, match=message):
         explain(small_cnn(), inputs, **options)
+
+
+def test_numbers_may_come_from_numpy():
+    model, images = small_cnn(), torch.randn(3, 3, 8, 8)
+
+    def values(number, classes, baselines):
+        method = GradientSHAP(number(4), baselines)
+        return explain(model, images, method, target=classes, chunk_size=number(2), seed=number(1))["shap"].values
+
+    assert torch.equal(values(np.int64, np.array([2, 0, 1]), images.numpy()[:1]), values(int, [2, 0, 1], images[:1]))
+    assert torch.equal(values(np.int32, np.int64(2), None), values(int, 2, None))
+    monitor = ExplanationMonitor(
+        "saliency", np.int64(3), target=np.int64(1), seed=np.int64(5), time_budget=np.float32(1)
+    )
+    assert validate(monitor)["saliency"].target.tolist() == [1, 1, 1]

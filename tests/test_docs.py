@@ -12,9 +12,9 @@ import yaml
 
 import probelight
 from probelight.callbacks.options import SharedOptions
-from probelight.callbacks.representation import BY_NAME as VIEWS
 from probelight.methods.registry import BY_NAME as METHODS
 from probelight.metrics.summary import BY_NAME as STATISTICS
+from probelight.views.registry import BY_NAME as VIEWS
 from tests.support.training import Classifier, Images, loader, validate
 
 ROOT = Path(__file__).parent.parent

@@ -5,6 +5,7 @@ import pytest
 import torch
 from sklearn.datasets import load_wine
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 
@@ -129,3 +130,20 @@ def test_japanese_is_drawn_with_a_system_font():
     if lettering.font_for("猫").path == lettering.font_for("cat").path:
         pytest.skip("this system has no Japanese font")
     assert drawn("猫") != drawn("犬")  # missing glyphs would be the same box
+
+
+def test_a_model_that_packs_sorted_sequences():
+    class Packing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.head = nn.GRU(3, 5, batch_first=True), nn.Linear(5, 2)
+
+        def forward(self, steps, lengths):
+            return self.head(self.rnn(pack_padded_sequence(steps, lengths, batch_first=True))[1][0])
+
+    model, steps, lengths = Packing().double(), torch.randn(4, 9, 3).double(), torch.tensor([9, 7, 4, 2])
+    maps = explain(model, (steps, lengths), ["saliency", "integrated_gradients"], target=1)
+    assert_close(maps["saliency"].values, gradient(lambda x: model(x, lengths), steps, 1))
+    assert maps["integrated_gradients"].completeness_error.max() < 1e-6
+    with pytest.raises(RuntimeError, match="must be sorted"):
+        model(steps, lengths.flip(0))

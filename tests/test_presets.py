@@ -79,6 +79,10 @@ def first_logit(output, batch):
     return output[:, 0]
 
 
+def top_half(batch):
+    return (torch.arange(12) < 6)[:, None].expand(len(batch[0]), 12, 10)
+
+
 def built(path, **arguments):
     return {"class_path": f"probelight.{path}", "init_args": arguments}
 
@@ -135,3 +139,14 @@ def test_every_option_can_be_given_from_yaml():
     }
     assert {f"why/{key}" for key in keys} <= trainer.callback_metrics.keys()
     assert trainer.callbacks[0].latest["own/halves"].target is None
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [(f"{__name__}.top_half", top_half), ("masks", "masks"), ("target.boxes", "target.boxes"), (2, 2)],
+)
+def test_regions_from_yaml_are_a_function_or_a_field(given, meant):
+    callbacks = [built("ExplanationMonitor", masks=given), built("ShortcutDetector", expected=given)]
+    Path("regions.yaml").write_text(yaml.dump({"trainer": {"callbacks": callbacks}}))
+    monitor, detector = LightningCLI(Cnn, Data, args=["--config=regions.yaml"], run=False).trainer.callbacks[:2]
+    assert monitor._masks == detector.expected == meant

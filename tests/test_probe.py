@@ -77,7 +77,7 @@ def test_choosing_neither_decodes_the_set_nor_iterates_the_loader():
             return super().__iter__()
 
     validate(ExplanationMonitor(), val=Loader(Counted(5000), 8), limit_val_batches=1)
-    assert events == {"iterated": 1, "decoded": 8 + 48 + 24}  # validation's batch, the candidates, the chosen
+    assert events == {"iterated": 1, "decoded": 8 + 48 + 32}  # validation's batch, the candidates, the chosen
 
 
 @pytest.mark.parametrize("source", ["torch", "own generator", "entropy"])

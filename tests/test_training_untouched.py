@@ -7,7 +7,6 @@ from contextlib import nullcontext
 import lightning.pytorch as pl
 import pytest
 import torch
-import wandb
 from torch import nn
 from torch.testing import assert_close
 
@@ -147,6 +146,8 @@ def test_a_step_that_takes_the_loaders_iterator():
 
 
 def test_hooks_of_wandb_watch_do_not_see_the_probe(tmp_path):
+    import wandb
+
     counts = []
     for name, callbacks in (("plain", []), ("explained", all_callbacks())):
         (tmp_path / name).mkdir()

@@ -159,7 +159,7 @@ def explain(
     inputs: Any,
     methods: MethodSpec | Sequence[MethodSpec] | None = None,
     *,
-    target: Target | Sequence[int] = "auto",
+    target: Target = "auto",
     forward: Forward | None = None,
     input: str | int | None = None,
     output: str | int | None = None,
@@ -173,11 +173,9 @@ def explain(
     `inputs` is a tensor, a tuple of positional arguments or a mapping of keyword arguments. The other arguments are
     those of `ExplanationMonitor`; `target` may also hold a class for each sample.
     """
-    if isinstance(target, Sequence) and not isinstance(target, str):
-        target = torch.tensor(target)
-    options = Options(target, input=input, output=output, task=task, kind=kind, chunk_size=chunk_size, seed=seed)
-    built = build_methods(methods)
-    with isolated(model, seed):
+    options = Options(target, input=input, output=output, task=task, kind=kind, seed=seed)
+    built, chunker = build_methods(methods), Chunker(chunk_size)
+    with isolated(model, options.seed):
         call = call_for(model, inputs, forward)
         explainer = Explainer.prepare(call, built, options, _messages, optional=methods is None)
-        return explainer.run(call, range(call.size), None, Chunker(chunk_size)).attributions
+        return explainer.run(call, range(call.size), None, chunker).attributions

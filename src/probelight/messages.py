@@ -5,6 +5,7 @@ import difflib
 import logging
 import warnings
 from collections.abc import Iterable
+from numbers import Integral, Real
 
 
 class ProbelightError(ValueError):
@@ -37,10 +38,11 @@ class Messages:
         self.speaker = speaker
         self.silent = silent
         self.information: list[str] = []
+        self._informs = True
         self._topics: set[str] = set()
 
     def inform(self, text: str) -> None:
-        if self._is_new(text):
+        if self._informs and self._is_new(text):
             self.information.append(text)
             self.announce(text)
 
@@ -56,7 +58,7 @@ class Messages:
 
     def warnings_only(self) -> "Messages":
         quiet = copy.copy(self)
-        vars(quiet)["inform"] = lambda text: None
+        quiet._informs = False
         return quiet
 
     def _is_new(self, topic: str) -> bool:
@@ -77,14 +79,14 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> ArgumentError:
 
 
 def require_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ArgumentError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
-    if most is not None and value > most:
+    if most is not None and int(value) > most:
         raise ArgumentError(f"`{name}` is past the limit of {most:,}. Pass a smaller number.")
-    return value
+    return int(value)
 
 
 def require_size(name: str, value: object) -> float:
-    if not isinstance(value, int | float) or not 0 <= value < float("inf"):
+    if not isinstance(value, Real) or not 0 <= float(value) < float("inf"):
         raise ArgumentError(f"`{name}` must be a number of at least 0, not {value!r}.")
-    return value
+    return float(value)

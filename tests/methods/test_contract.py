@@ -21,7 +21,7 @@ def model_for(name):
 
 def test_every_method_of_the_design_is_covered():
     assert len(BY_NAME) == 26
-    assert METHODS.keys() >= BY_NAME.keys()
+    assert METHODS.keys() == {*BY_NAME, "noisy_backward", "captum_gradient_shap"}
 
 
 @pytest.mark.parametrize("name", METHODS)

@@ -1,6 +1,7 @@
 """Every method, at a small budget."""
 
-import captum.attr
+from contextlib import suppress
+
 import torch
 
 from probelight.methods import LIME, Captum, GradientSHAP, IntegratedGradients, KernelSHAP, SmoothGrad
@@ -17,8 +18,9 @@ def noisy_backward(score, inputs):
 def every_method(without=ATTENTION):
     cheap = [GradientSHAP(8), IntegratedGradients(4), SmoothGrad(3), KernelSHAP(16), LIME(16)]
     methods = {name: kind() for name, kind in BY_NAME.items()} | {method.name: method for method in cheap}
-    foreign = [
-        Captum(captum.attr.GradientShap, baselines=lambda x: torch.cat([0 * x, x.flip(-1)]).detach()),
-        noisy_backward,
-    ]
+    foreign = [noisy_backward]
+    with suppress(ImportError):  # the GPU tests also run where only the core dependencies are installed
+        from captum.attr import GradientShap
+
+        foreign.append(Captum(GradientShap, baselines=lambda x: torch.cat([0 * x, x.flip(-1)]).detach()))
     return [method for name, method in methods.items() if name not in without] + foreign

@@ -20,6 +20,7 @@ from probelight.engine.call import Call
 from probelight.engine.given import loaded
 from probelight.engine.options import Target
 from probelight.engine.regions import RegionSpec, region_fields, regions_in
+from probelight.engine.rows import spaced
 from probelight.explaining import Explainer, Explanation
 from probelight.history.writing import Archive
 from probelight.messages import ArgumentError, require_count
@@ -106,26 +107,15 @@ class ExplanationMonitor(ProbingCallback[Share]):
         super().run(trainer, module, before_training)
 
     def measure(self, run: Run, call: Call) -> Share:
-        size, track = run.samples.size, run.track
+        size, worst = run.samples.size, run.track.probe.worst
         probe = call.take(range(size))
-        if track.plan is None:
-            optional, guard = self._methods_are_default, self.faults.guard
-            explainer = Explainer.prepare(probe, self.methods, self.options, self.messages, optional, guard)
-            track.plan = replace(explainer, statistics=self._summary.on_model)
-        chosen = (
-            list(range(size)) if track.probe.worst is None else track.plan.worst(probe, track.probe.worst, self.chunker)
-        )
+        explainer = run.track.prepared = run.track.prepared or self._prepare(probe)
+        chosen = range(size) if worst is None else explainer.worst(probe, worst, self.chunker)
         rows = [chosen[place] for place in run.ranks.share(len(chosen))]
         if not rows:
             return Share(None)
-        explanation = track.plan.run(probe, rows, self._background(call, size), self.chunker, self.faults.guard)
-        objects = None
-        if run.ranks.rank == 0 and (self._summary.wants("masks") or self._summary.wants("cuts")):
-            needed = self._summary.wants("masks") or self._masks is not None or region_fields(probe.batch)
-            with self.faults.guard("Reading the masks"):
-                grid = tuple(next(iter(explanation.attributions.values())).heatmap.shape[1:])
-                objects = regions_in(probe.batch, self._masks, grid, "masks") if needed else None
-        return Share(explanation.cpu(), rows, objects)
+        explanation = explainer.run(probe, rows, self._background(call, size), self.chunker, self.faults.guard)
+        return Share(explanation.cpu(), rows, self._objects(probe, explanation) if run.ranks.rank == 0 else None)
 
     def report(self, run: Run, parts: list[Share]) -> None:
         track, rows = run.track, [row for part in parts for row in part.rows]
@@ -136,7 +126,7 @@ class ExplanationMonitor(ProbingCallback[Share]):
         self.latest |= {f"{track.name}/{name}".lstrip("/"): found for name, found in maps.items()}
         if run.ranks.rank != 0 or not maps:
             return
-        mask, layout = next(iter(maps.values())).mask, track.plan.plan.layout
+        mask, layout = next(iter(maps.values())).mask, track.prepared.plan.layout
         self._scenes[track.name] = scene = Scene(
             explanation.inputs, mask, layout, explanation.outcome, index, self.naming_for(run)
         )
@@ -168,6 +158,20 @@ class ExplanationMonitor(ProbingCallback[Share]):
     def restore(self, state: dict[str, Any]) -> None:
         if self._archive is not None and state["history"] is not None:
             self._archive.begin(state["history"])
+
+    def _prepare(self, probe: Call) -> Explainer:
+        optional, guard = self._methods_are_default, self.faults.guard
+        explainer = Explainer.prepare(probe, self.methods, self.options, self.messages, optional, guard)
+        return replace(explainer, statistics=self._summary.on_model)
+
+    def _objects(self, probe: Call, explanation: Explanation) -> Tensor | None:
+        """GrabCut draws its cuts also where there are no masks to compare them with."""
+        at_hand = self._masks is not None or region_fields(probe.batch)
+        if explanation.attributions and (self._summary.wants("masks") or (self._summary.wants("cuts") and at_hand)):
+            with self.faults.guard("Reading the masks"):
+                grid = tuple(next(iter(explanation.attributions.values())).heatmap.shape[1:])
+                return regions_in(probe.batch, self._masks, grid, "masks")
+        return None
 
     def _journal(self, run: Run, scene: Scene) -> Journal:
         track = run.track
@@ -210,5 +214,4 @@ class ExplanationMonitor(ProbingCallback[Share]):
             self.messages.inform("there are no samples outside the probe to compare with, so the baseline is zeros.")
             return None
         self.messages.inform("there are no like samples outside the probe, so its own samples are the background.")
-        count = min(size, self._background_size)
-        return call.take([row * size // count for row in range(count)])
+        return call.take(spaced(size, self._background_size))

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from probelight.callbacks.packages import PACKAGES, is_a
+from probelight.callbacks.packages import PACKAGES
 from probelight.callbacks.sandbox import sandbox
 from probelight.callbacks.schedule import has_validation, loaders_in
+from probelight.libraries import is_a
 
 
 def loaders_of(trainer: Any, module: Any, seed: int) -> list[Any]:

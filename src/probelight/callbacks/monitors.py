@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from probelight.callbacks.packages import is_a
+from probelight.libraries import is_a
 from probelight.messages import Messages, unknown
 
 SECTIONS = ("shortcut", "representation")

@@ -27,15 +27,10 @@ else:
         pass
 
 
-def is_a(instance: Any, class_name: str) -> bool:
-    """`isinstance` for a class of either package."""
-    return any(kind.__name__ == class_name for kind in type(instance).__mro__)
-
-
 def defines(module: Any, method: str) -> bool:
     """Whether the user's LightningModule has its own version of this method."""
     owner = next(kind for kind in type(module).__mro__ if method in vars(kind))
     return callable(getattr(module, method)) and (owner.__name__ != "LightningModule" or method in vars(module))
 
 
-__all__ = ["PACKAGES", "Callback", "defines", "is_a"]
+__all__ = ["PACKAGES", "Callback", "defines"]

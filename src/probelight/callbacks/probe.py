@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Mapping
+from numbers import Integral
 from typing import Any
 
 from probelight.engine import trees
@@ -68,12 +69,12 @@ def named_probes(spec: ProbeSpec) -> dict[str, Probe]:
 
 
 def as_probe(spec: object) -> Probe:
-    if not isinstance(spec, int | Probe):
+    if not isinstance(spec, Integral | Probe):
         raise ArgumentError(
             f"`probe` takes a count, a Probe or a mapping of names to those, not a {type(spec).__name__}. "
             "Pass samples as `Probe(batch=...)` and indices as `Probe(indices=...)`."
         )
-    return spec if isinstance(spec, Probe) else Probe(spec)
+    return spec if isinstance(spec, Probe) else Probe(require_count("size", spec, least=0))
 
 
 def _whole_numbers(indices: Iterable[int]) -> list[int]:

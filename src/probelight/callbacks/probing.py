@@ -91,9 +91,9 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
             raise unknown("`on_error`", str(on_error), ("warn", "raise"))
         if forward is not None and not callable(forward):
             raise ArgumentError(f"`forward` must be a function (module, batch) -> output, not {forward!r}.")
-        self.options = Options(target, input, output, label, task, kind, chunk_size, seed)
-        self.requests = {key: Request(probe, background, label, seed, fresh) for key, probe in probes.items()}
-        self.forward, self.private, self.sharded, self.seed = forward, private, sharded, seed
+        self.options = Options(target, input, output, label, task, kind, seed)
+        self.forward, self.private, self.sharded, self.seed = forward, private, sharded, self.options.seed
+        self.requests = {key: Request(probe, background, label, self.seed, fresh) for key, probe in probes.items()}
         self.naming = given_naming(class_names, feature_names, tokenizer, mean, std)
         self.chunker = Chunker(chunk_size)
         self.faults = Faults(self.messages, raise_all=on_error == "raise")
@@ -195,17 +195,18 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
         return samples or outline
 
     def _run_track(self, run: Run, module: Any) -> None:
-        ranks, track, part = run.ranks, run.track, None
+        ranks, track = run.ranks, run.track
+        own: list[Part] = []  # stays empty after a fault
         split = self.splits and not ranks.sharded
         if split or ranks.sharded or ranks.rank == 0:
             with self.faults.guard(f"The run{track.label}"):
-                part = self._measure_in_isolation(run, module)
-        parts = ranks.gather(part, self.faults)[: None if split else 1]
-        if any(part is None for part in parts):
+                own.append(self._measure_in_isolation(run, module))
+        gathered = ranks.gather(own, self.faults)[: None if split else 1]
+        if not all(gathered):
             track.start_afresh()
             return
         with self.faults.guard(f"Reporting{track.label}"):
-            self.report(run, [part for part in parts if part is not None])
+            self.report(run, [parts[0] for parts in gathered if parts])
 
     def _measure_in_isolation(self, run: Run, module: Any) -> Part:
         trainer, ranks = run.trainer, run.ranks
@@ -217,18 +218,21 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
                     call = self._call(run, module, batch)
                     if ranks.count > 1:  # at every run, because a model may begin to talk after a warm-up
                         call.function(call.arguments.take([0, 0]).tree)
+                self._notice_change(run, call)
                 return self.measure(run, call)
 
     def _call(self, run: Run, module: Any, batch: Any) -> Call:
         track = run.track
         track.follow_model(module)
         if self.forward is not None:
-            call = Call.through(module, self.forward, batch)
-        else:
-            if track.route is None:  # looked for again at each run: the step may need what validation sets up
-                track.route = find_route(module, step_of(run.trainer), batch, track.probe.loader, self.messages)
-                track.plan = None
-            call = (track.route or by_signature)(module, batch)
+            return Call.through(module, self.forward, batch)
+        if track.route is None:  # looked for again at each run: the step may need what validation sets up
+            track.route = find_route(module, step_of(run.trainer), batch, track.probe.loader, self.messages)
+            track.prepared = None
+        return (track.route or by_signature)(module, batch)
+
+    def _notice_change(self, run: Run, call: Call) -> None:
+        track = run.track
         shapes = [tensor.shape[1:] for tensor in call.arguments.tensors.values()]
         fingerprint = f"{'' if track.fresh else run.samples.fingerprint}-{sum(shape.numel() for shape in shapes)}"
         if self._fingerprints.setdefault(track.prefix, fingerprint) != fingerprint:
@@ -238,9 +242,8 @@ class ProbingCallback(ScheduledCallback, Generic[Part]):
                     f"the data or the input size has changed, so the probe{track.label} was taken again at epoch "
                     f"{run.trainer.current_epoch}. Maps from before are not compared with later ones."
                 )
-            track.plan = None
+            track.prepared = None
             self.forget(track)
-        return call
 
     @property
     def state_key(self) -> str:

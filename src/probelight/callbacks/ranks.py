@@ -10,7 +10,7 @@ from torch import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probelight.callbacks.faults import Faults
-from probelight.callbacks.packages import is_a
+from probelight.libraries import is_a
 from probelight.messages import ProbelightError
 
 T = TypeVar("T")
@@ -51,22 +51,16 @@ class Ranks:
         """Every rank's value, on every rank. None for one that could not be pickled."""
         if self.count == 1:
             return [own]
-        payload = pickle.dumps(None)
-        with faults.guard("Sending samples or maps to the other ranks") if faults else nullcontext():
-            payload = pickle.dumps(own)  # here, because a failure inside the collective would leave the others waiting
         payloads: list[Any] = [None] * self.count
         with torch.inference_mode(False):
-            distributed.all_gather_object(payloads, payload)
+            distributed.all_gather_object(payloads, _pickled(own, faults))
             return [pickle.loads(payload) for payload in payloads]
 
     def from_first(self, value: T, faults: Faults | None = None) -> T | None:
         """Rank zero's value, on every rank."""
         if self.count == 1:
             return value
-        payload = [pickle.dumps(None)]
-        if self.rank == 0:
-            with faults.guard("Sending samples to the other ranks") if faults else nullcontext():
-                payload = [pickle.dumps(value)]
+        payload = [_pickled(value if self.rank == 0 else None, faults)]
         with torch.inference_mode(False):
             distributed.broadcast_object_list(payload, src=0)
             received: T | None = pickle.loads(payload[0])
@@ -75,6 +69,13 @@ class Ranks:
     def alone(self) -> AbstractContextManager[Any]:
         """Inside, a collective in the user's model raises instead of waiting for ranks that make other passes."""
         return nullcontext() if self.count == 1 or self.sharded else _no_collectives()
+
+
+def _pickled(value: object, faults: Faults | None) -> bytes:
+    """Before the exchange, because a failure inside it would leave the other ranks waiting."""
+    with faults.guard("Sending samples or maps to the other ranks") if faults else nullcontext():
+        return pickle.dumps(value)
+    return pickle.dumps(None)
 
 
 @contextmanager

@@ -1,14 +1,13 @@
 """The callback that looks inside the network."""
 
-import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Unpack
 
+import torch
 from torch import Tensor
 
-from probelight import views as known
 from probelight.callbacks.options import SharedOptions
 from probelight.callbacks.probe import Probe, as_probe
 from probelight.callbacks.probing import ProbingCallback, Run
@@ -16,19 +15,14 @@ from probelight.callbacks.track import Track
 from probelight.engine import trees
 from probelight.engine.call import Call
 from probelight.engine.features import features_of, layers_through_depth, named_layer
+from probelight.engine.given import listed
 from probelight.engine.inputs import ImageList
 from probelight.engine.layers import Layer, find_module
 from probelight.engine.plan import Plan, Survey
-from probelight.messages import ArgumentError, NotApplicableError, ProbelightError, unknown
+from probelight.messages import ArgumentError, NotApplicableError, ProbelightError
 from probelight.render.scene import Scene
 from probelight.views.base import Snapshot, TooFewSamplesError, View
-
-ViewSpec = str | View
-
-DEFAULT_VIEWS = ("linear_probe", "similarity", "dead_units", "filters", "feature_maps", "top_patches", "embedding")
-BY_NAME: dict[str, type[View]] = {
-    kind.name: kind for name in known.__all__ if hasattr(kind := getattr(known, name), "name")
-}
+from probelight.views.registry import DEFAULT_VIEWS, ViewSpec, build_views
 
 
 @dataclass(frozen=True)
@@ -38,7 +32,7 @@ class Outline:
     views: list[View]
 
 
-class RepresentationMonitor(ProbingCallback[bool]):
+class RepresentationMonitor(ProbingCallback[None]):
     """Shows what a few layers have learned, on a fixed sample, before training and at each validation.
 
     Args:
@@ -64,27 +58,21 @@ class RepresentationMonitor(ProbingCallback[bool]):
         super().__init__({"": as_probe(probe)}, _everything, **options)
         if as_probe(probe).worst is not None:
             raise ArgumentError("These views need a fixed sample. Leave `worst=` out of the probe.")
-        self.layers = [layers] if isinstance(layers, str) else layers
-        asked = [
-            _build(spec)
-            for specs in (views or (), also)
-            for spec in ([specs] if isinstance(specs, ViewSpec) else specs)
-        ]
-        defaults = [
-            _build(name) for name in DEFAULT_VIEWS if views is None and all(name != view.name for view in asked)
-        ]
-        self.views, self._optional = defaults + asked, defaults
+        self.layers = listed(layers)
+        asked = build_views(views) + build_views(also)
+        left = [name for name in DEFAULT_VIEWS if views is None and all(name != view.name for view in asked)]
+        self._optional = build_views(left)
+        self.views = self._optional + asked
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        for layer in self.layers or ():
+        for layer in self.layers:
             find_module(pl_module, layer)
 
-    def measure(self, run: Run, call: Call) -> bool:
-        run.track.plan = run.track.plan or self._outline(call)
-        self._show(run, call, run.track.plan)
-        return True
+    def measure(self, run: Run, call: Call) -> None:
+        run.track.prepared = run.track.prepared or self._outline(call)
+        self._show(run, call, run.track.prepared)
 
-    def report(self, run: Run, parts: list[bool]) -> None:
+    def report(self, run: Run, parts: list[None]) -> None:
         """The views have written into the record."""
 
     def forget(self, track: Track) -> None:
@@ -118,7 +106,7 @@ class RepresentationMonitor(ProbingCallback[bool]):
         for view in outline.views:
             self._attempt(view, partial(show, view))
 
-    def _attempt(self, view: View, work: Any) -> bool:
+    def _attempt(self, view: View, work: Callable[[], object]) -> bool:
         with self.faults.guard(view.name):
             try:
                 work()
@@ -134,18 +122,4 @@ class RepresentationMonitor(ProbingCallback[bool]):
 def _everything(output: Any, batch: Any) -> Tensor:
     """A score that all outputs go into, so that a model of any kind can be traced."""
     outputs = [x for x in trees.tensors(output).values() if x.is_floating_point() and x.ndim]
-    return sum(
-        (x.reshape(len(x), -1).sum(1) for x in outputs[1:] if len(x) == len(outputs[0])),
-        outputs[0].reshape(len(outputs[0]), -1).sum(1),
-    )
-
-
-def _build(spec: object) -> View:
-    if isinstance(spec, View):
-        return spec
-    if not isinstance(spec, str) or spec not in BY_NAME:
-        raise unknown("view", str(spec), BY_NAME)
-    kind = BY_NAME[spec]
-    if any(parameter.default is parameter.empty for parameter in inspect.signature(kind).parameters.values()):
-        raise ArgumentError(f"The view {spec!r} takes arguments. Pass `probelight.views.{kind.__name__}(...)`.")
-    return kind()
+    return torch.stack([x.reshape(len(x), -1).sum(1) for x in outputs if len(x) == len(outputs[0])]).sum(0)

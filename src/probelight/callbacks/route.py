@@ -13,7 +13,7 @@ from probelight.callbacks.watched_step import UntilUsed, Use, WatchedStep, watch
 from probelight.engine import trees
 from probelight.engine.batch import Batch
 from probelight.engine.call import Call, parameters_of, takes_keywords
-from probelight.engine.graph import operation_name
+from probelight.engine.graph import only_source, operation_name
 from probelight.engine.outputs import KEEPS_ORDER
 from probelight.engine.trees import Path
 from probelight.messages import Messages, ProbelightError
@@ -21,6 +21,7 @@ from probelight.messages import Messages, ProbelightError
 PASS_FORWARD = "Pass `forward=`, a function (module, batch) -> output."
 
 REHEARSED = 7  # samples: more than `x, y = batch` would unpack, and no usual number of channels
+_SAME_SCORES = (KEEPS_ORDER - {"Add"}) | {"Softmax", "LogSoftmax", "Sigmoid"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Route:
     def __call__(self, module: Any, batch: Batch) -> Call:
         call = None
         if self.fields is not None:
-            last = self._until_last(module, batch.take(range(batch.size)).tree, "on_entry")
+            last = self._until_last(module, batch.take(range(batch.size)).tree, run_it=False)
             call = Call.direct(module, last.callee, last.args, last.kwargs, batch)
         if call is None or call.arguments.fields.keys() != self.fields:  # a constant may be as long as the batch
             call = Call.through(module, self._replay, batch)
@@ -55,15 +56,19 @@ class Route:
 
     def _replay(self, module: Any, tree: Any) -> Any:
         return (
-            self._until_used(module, tree).scores if self.to_loss else self._until_last(module, tree, "on_exit").output
+            self._until_used(module, tree).scores
+            if self.to_loss
+            else self._until_last(module, tree, run_it=True).output
         )
 
-    def _until_last(self, module: Any, tree: Any, moment: str) -> Invocation:
+    def _until_last(self, module: Any, tree: Any, run_it: bool) -> Invocation:
         def stop_at_last(rehearsal: Rehearsal) -> None:
             if len(rehearsal.invocations) == len(self.callees):
                 raise Stop
 
-        invocations = self._rehearse(Rehearsal(self._parts(module), **{moment: stop_at_last}), module, tree)  # type: ignore[arg-type]
+        parts = self._parts(module)
+        rehearsal = Rehearsal(parts, on_exit=stop_at_last) if run_it else Rehearsal(parts, on_entry=stop_at_last)
+        invocations = self._rehearse(rehearsal, module, tree)
         if len(invocations) != len(self.callees):
             raise self._irregular()
         return invocations[-1]
@@ -144,14 +149,9 @@ def _is_computed(scores: Tensor, watched: WatchedStep) -> bool:
     """False where the scores are a call's output in another shape, or its softmax."""
     node, outputs = scores.grad_fn, set().union(*watched.marks)
     while node is not None and node not in outputs:
-        sources = [source for source, _ in node.next_functions if source is not None]
-        if len(sources) != 1 or operation_name(node) not in (KEEPS_ORDER - {"Add"}) | {
-            "Softmax",
-            "LogSoftmax",
-            "Sigmoid",
-        }:
+        if only_source(node) is None or operation_name(node) not in _SAME_SCORES:
             return True
-        node = sources[0]
+        node = only_source(node)
     return False
 
 

@@ -8,12 +8,13 @@ from unittest.mock import patch
 
 import torch
 
-from probelight.callbacks.packages import PACKAGES, is_a
+from probelight.callbacks.packages import PACKAGES
 from probelight.callbacks.samples import Samples
 from probelight.engine import trees
 from probelight.engine.batch import Batch
 from probelight.engine.isolation import isolated
 from probelight.engine.scratch import scratch_state
+from probelight.libraries import is_a
 
 
 @contextmanager

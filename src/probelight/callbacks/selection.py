@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils import data
 
-from probelight.callbacks.packages import is_a
+from probelight.libraries import is_a
 
 
 def is_indexable(loader: Any) -> bool:

@@ -1,13 +1,11 @@
 """The callback that warns when predictions depend on something that they should not."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Unpack
 
-import torch
 from PIL import Image
-from torch import Tensor
 
 from probelight.callbacks.options import SharedOptions
 from probelight.callbacks.probe import Probe
@@ -16,14 +14,14 @@ from probelight.engine.attribution import Attribution
 from probelight.engine.call import Call
 from probelight.engine.given import loaded
 from probelight.engine.inputs import ImageList
-from probelight.engine.passes import Passes
 from probelight.engine.plan import Plan, Survey
-from probelight.engine.regions import RegionSpec, regions_in
+from probelight.engine.regions import RegionSpec
 from probelight.engine.tasks import Multiclass
-from probelight.messages import ArgumentError, ProbelightError, require_count, unknown
+from probelight.messages import ProbelightError, require_count
 from probelight.render.scene import Scene
 from probelight.render.sheets import Sheets
-from probelight.render.tables import feature_names
+from probelight.shortcuts.expected import expected_in
+from probelight.shortcuts.finding import Finding
 from probelight.shortcuts.inquiry import Verdict, inquire
 from probelight.writers.record import Picture
 
@@ -31,42 +29,7 @@ FEWEST_SAMPLES = 24
 MOST_IN_CHECKPOINT = 12
 
 
-@dataclass(frozen=True)
-class Finding:
-    epoch: int
-    step: int
-    region: str
-    """In words."""
-    where: dict[str, Any]
-    """`box` (start and stop on each axis), `column` and `name`, `tokens` and `ids`, or `outside`."""
-    effect: float
-    """The share of the right class's probability that the swap takes away, beyond what the controls do."""
-    uncertainty: float
-    """Half the width of the effect's 99% interval."""
-    samples: int
-    picture: Image.Image | None = field(default=None, repr=False, compare=False)
-    """The evidence. Checkpoints hold no samples, so a finding from before a resume has none."""
-
-    def __str__(self) -> str:
-        return (
-            f"Epoch {self.epoch}: predictions depend on {self.region}. Taking it from a sample of another class "
-            f"removes {self.effect:.0%} ± {self.uncertainty:.1%} of the right class's probability, beyond the controls "
-            f"({self.samples} samples, 99% interval). This shows reliance, not guilt: look at the evidence, and if the "
-            "model should use this, declare it with `expected=`."
-        )
-
-    def is_like(self, where: dict[str, Any]) -> bool:
-        if "box" in where and "box" in self.where:
-            return all(a[0] < b[1] and b[0] < a[1] for a, b in zip(where["box"], self.where["box"], strict=True))
-        return where == self.where or bool(set(where.get("ids", [])) & set(self.where.get("ids", [])))
-
-
-@dataclass(frozen=True)
-class Share:
-    verdict: Verdict | None
-
-
-class ShortcutDetector(ProbingCallback[Share]):
+class ShortcutDetector(ProbingCallback[Verdict | None]):
     """At each validation, tests by intervention whether predictions depend on one region, column or token.
 
     Args:
@@ -103,20 +66,18 @@ class ShortcutDetector(ProbingCallback[Share]):
     def begin(self) -> None:
         self.findings = []
 
-    def measure(self, run: Run, call: Call) -> Share:
-        run.track.plan = run.track.plan or self._plan(call)
-        plan = run.track.plan
-        passes = self.passes_for(call, plan, self.seed + self.validations)
-        naming = self.naming_for(run)
-        columns = feature_names(naming, plan.layout.grid(passes.inputs)[0])
-        tokens = naming.tokens or (lambda ids: [str(number) for number in ids])
-        expected = self._expected(passes, columns, tokens)
+    def measure(self, run: Run, call: Call) -> Verdict | None:
+        plan = run.track.prepared = run.track.prepared or self._plan(call)
+        task: Any = plan.objective.task
+        passes, naming = self.passes_for(call, plan, self.seed + self.validations), self.naming_for(run)
+        columns = naming.columns(plan.layout.grid(passes.inputs)[0])
+        expected = expected_in(passes, self.expected, columns, naming.tokens)
         if run.record.stage == "before":  # the arguments have been checked, and there is nothing yet to accuse
-            return Share(None)
-        return Share(self.chunker.attempt(partial(inquire, passes, plan.objective.task, expected, columns, tokens)))
+            return None
+        return self.chunker.attempt(partial(inquire, passes, task, expected, columns, naming.words))
 
-    def report(self, run: Run, parts: list[Share]) -> None:
-        verdict, prefix, record = parts[0].verdict, run.track.prefix, run.record
+    def report(self, run: Run, parts: list[Verdict | None]) -> None:
+        verdict, prefix, record = parts[0], run.track.prefix, run.record
         if run.record.stage == "before":
             return
         record.scalars[f"{prefix}/score"] = 0.0 if verdict is None else verdict.effect
@@ -130,16 +91,7 @@ class ShortcutDetector(ProbingCallback[Share]):
                 record.pictures[f"{prefix}/evidence"] = Picture(picture)
         if not any(found.is_like(verdict.where) for found in self.findings):
             measured = (verdict.effect, verdict.uncertainty, verdict.samples)
-            self.findings.append(Finding(record.epoch, record.step, verdict.region, verdict.where, *measured, picture))
-            # W&B uploads the console, and a finding may quote tokens.
-            text = (
-                "a possible shortcut was found. See the callback's `findings`."
-                if self.private
-                else str(self.findings[-1])
-            )
-            record.texts[f"{prefix}/findings"] = "\n\n".join(map(str, self.findings))
-            record.alerts.append(("probelight: a possible shortcut", text))
-            self.faults.note(f"finding {len(self.findings)}", text)
+            self._announce(Finding(record.epoch, record.step, verdict.region, verdict.where, *measured, picture), run)
 
     def state_dict(self) -> dict[str, Any]:
         findings = [] if self.private else self.findings[:MOST_IN_CHECKPOINT]  # they may quote tokens
@@ -160,46 +112,19 @@ class ShortcutDetector(ProbingCallback[Share]):
             )
         return survey.plan
 
-    def _expected(
-        self, passes: Passes, columns: Sequence[str], tokens: Callable[[list[int]], list[str]]
-    ) -> Tensor | None:
-        given, kind = self.expected, passes.layout.kind
-        if given is None:
-            return None
-        if kind not in ("table", "text") or isinstance(given, Tensor) or callable(given):
-            if isinstance(given, list | tuple | set):
-                raise ArgumentError(
-                    f"For {kind} data, `expected` takes a field with masks or boxes, a function or a tensor."
-                )
-            return regions_in(passes.call.batch, given, passes.layout.grid(passes.inputs), "expected")
-        wanted = [given] if isinstance(given, str | int) else list(given)
-        if kind == "text":
-            ids = passes.plan.feed.given(passes.call).cpu()
-            present = ids.unique().tolist()
-            if (
-                self.naming.tokens is None
-                and tokens(present) == list(map(str, present))
-                and any(isinstance(x, str) for x in wanted)
-            ):
-                raise ArgumentError(
-                    "`expected` names tokens, and no tokenizer was found. Pass `tokenizer=`, or token ids."
-                )
-            chosen = [
-                number
-                for number, word in zip(present, tokens(present), strict=True)
-                if number in wanted or word.strip() in wanted
-            ]
-            return torch.isin(ids, torch.tensor(chosen, dtype=ids.dtype))
-        for column in wanted:
-            if column not in (columns if isinstance(column, str) else range(len(columns))):
-                raise unknown("`expected` column", str(column), columns)
-        return torch.tensor([[number in wanted or name in wanted for number, name in enumerate(columns)]])
+    def _announce(self, finding: Finding, run: Run) -> None:
+        self.findings.append(finding)
+        # W&B uploads the console, and a finding may quote tokens.
+        text = "a possible shortcut was found. See the callback's `findings`." if self.private else str(finding)
+        run.record.texts[f"{run.track.prefix}/findings"] = "\n\n".join(map(str, self.findings))
+        run.record.alerts.append(("probelight: a possible shortcut", text))
+        self.faults.note(f"finding {len(self.findings)}", text)
 
     def _picture(self, run: Run, verdict: Verdict, when: str) -> Image.Image:
         evidence, index = verdict.evidence, run.samples.index or range(run.samples.size)
         names = [f"{index[row]}{' swapped' * (place % 2)}" for place, row in enumerate(evidence.rows)]
         scene = Scene(
-            evidence.inputs, evidence.mask, run.track.plan.layout, evidence.outcome, names, self.naming_for(run)
+            evidence.inputs, evidence.mask, run.track.prepared.layout, evidence.outcome, names, self.naming_for(run)
         )
         subtitle = (
             f"Swapping it removes {verdict.effect:.0%} ± {verdict.uncertainty:.1%} of the right class's probability."

@@ -20,7 +20,7 @@ class Track:
         self.probe, self.fresh = request.probe, request.fresh
         # What was worked out about the model, kept for as long as it holds.
         self.route: Route | None = None
-        self.plan: Any = None
+        self.prepared: Any = None  # the callback's own
         self._structure: list[tuple[str, type]] = []
         self._dataset = DatasetSource(request)
         self._stream = StreamSource(request)
@@ -48,7 +48,7 @@ class Track:
             self.start_afresh()
 
     def start_afresh(self) -> None:
-        self.route = self.plan = None
+        self.route = self.prepared = None
 
     def _is_streamed(self, loader: Any) -> bool:
         return self.probe.batch is None and not is_indexable(loader)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from probelight.engine.isolation import device_of
+from probelight.messages import require_count
 
 T = TypeVar("T")
 
@@ -23,6 +24,7 @@ class Chunker:
     """Sizes chunks to the memory, and remembers the limit once memory has run out."""
 
     def __init__(self, size: int | None = None) -> None:
+        size = None if size is None else require_count("chunk_size", size)
         self.size = size or 1
         self.ran_out = False
         self._in_use = 0  # samples in the current chunk, which may be fewer than `size`

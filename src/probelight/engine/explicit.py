@@ -28,9 +28,8 @@ def scaled_dot_product_attention(
     if attn_mask.dtype != torch.bool:
         logits = logits + attn_mask.masked_fill(hidden, 0)
     weights = logits.masked_fill(hidden, torch.finfo(logits.dtype).min).softmax(-1)
-    return (weights @ value).masked_fill(
-        hidden.all(-1, keepdim=True), 0
-    )  # as the kernel does for a row that sees nothing
+    blind = hidden.all(-1, keepdim=True)  # the kernel gives zeros for a row that sees nothing
+    return (weights @ value).masked_fill(blind, 0)
 
 
 def layer_norm(

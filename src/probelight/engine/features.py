@@ -14,7 +14,7 @@ from probelight.engine.grids import Arrangement, Grids
 from probelight.engine.layers import Layer, find_module
 from probelight.engine.passes import Passes
 from probelight.engine.plan import Survey
-from probelight.engine.rows import Rows, indices, select
+from probelight.engine.rows import Rows, indices, select, spaced
 from probelight.engine.tasks import Outcome
 from probelight.engine.trace import TRACED, ModuleOutput
 from probelight.messages import NotApplicableError
@@ -73,8 +73,7 @@ def layers_through_depth(survey: Survey) -> list[Layer]:
     else:
         raise NotApplicableError("No layer of this model can be watched: it has none, or it is TorchScript.")
     blocks = [x for x in trunk if not any(word in operation_name(x.edge.node) for word in _PASSED_OVER)] or trunk
-    count = min(LAYERS - 1, len(blocks))
-    return [*(as_layer(survey, blocks[step * len(blocks) // count]) for step in range(count)), last]
+    return [*(as_layer(survey, blocks[place]) for place in spaced(len(blocks), LAYERS - 1)), last]
 
 
 def units_of(layer: Layer, output: Tensor) -> Tensor:

@@ -22,6 +22,12 @@ def upstream(nodes: Iterable[Node | None], without: Collection[Node | None] = ()
     return found
 
 
+def only_source(node: Node) -> Node | None:
+    """None where the operation joins several things that depend on the input."""
+    sources = [source for source, _ in node.next_functions if source is not None]
+    return sources[0] if len(sources) == 1 else None
+
+
 def operation_name(node: Node) -> str:
     """ "View" for a ViewBackward0."""
     return node.name().rpartition("::")[2].partition("Backward")[0]

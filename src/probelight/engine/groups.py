@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from probelight.engine.passes import Passes
+from probelight.libraries import extra
 from probelight.messages import ArgumentError, NotApplicableError
 
 MOST_GROUPS = 4096
@@ -97,10 +98,7 @@ def _superpixels(passes: Passes, row: int, about: int) -> Tensor:
         raise NotApplicableError(
             f"Superpixels need images or volumes, not {passes.layout.kind} data. Leave `groups` out."
         )
-    try:
-        from skimage.segmentation import slic
-    except ImportError:
-        raise ArgumentError('`groups="superpixels"` needs scikit-image. Run `pip install scikit-image`.') from None
+    slic = extra("skimage.segmentation", "scikit-image", '`groups="superpixels"`').slic
     image = passes.layout.channels_first(passes.inputs)[row].float().nan_to_num(0, 0, 0).cpu().numpy()
     # SLIC rescales the image to 0..1, and takes three channels to be RGB.
     segments = slic(image, about, compactness=10 if len(image) == 3 else 0.2, channel_axis=0)

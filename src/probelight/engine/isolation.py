@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 from unittest.mock import patch
@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import CheckpointFunction
 
 from probelight.engine.randomness import borrowed_randomness
@@ -28,6 +29,7 @@ def isolated(module: nn.Module, seed: int = 0) -> Iterator[None]:
         eager_execution(),
         without_checkpointing(),
         differentiable_kernels(module),
+        in_any_order(),
         borrowed_randomness(seed, device),
         resharded(module),
         scratch_state(module.modules(), seed),
@@ -95,6 +97,11 @@ def differentiable_kernels(module: nn.Module) -> Iterator[None]:
             undo.callback(torch.use_deterministic_algorithms, True, warn_only=warn_only)
             torch.use_deterministic_algorithms(True, warn_only=True)
         yield
+
+
+def in_any_order() -> AbstractContextManager[Any]:
+    """Chunks repeat and mix the samples, so sequences come unsorted to a model that packs them."""
+    return patch.object(pack_padded_sequence, "__defaults__", (False, False))  # batch_first, enforce_sorted
 
 
 @contextmanager

@@ -49,7 +49,9 @@ class Objective:
         labels = call.labels if self.label_path == MADE_BY_STEP else call.batch.tensors.get(self.label_path or ())
         labels = None if labels is None or self.label_path is None else select(labels, samples).to(positions.device)
         outcome = self.task.read(self.logits(output, squashes), labels, partial(self._choose, positions))
-        return (replace(outcome, target=None) if callable(self.target) else outcome).apply(Tensor.detach)
+        return (replace(outcome, target=None, probability=None) if callable(self.target) else outcome).apply(
+            Tensor.detach
+        )
 
     def score(self, output: Any, squashes: list[Squash], call: Call, samples: list[int], outcome: Outcome) -> Tensor:
         if not callable(self.target):
@@ -86,7 +88,7 @@ class Objective:
 def find_objective(
     call: Call, input_path: Path, grid: Shape, trace: Trace, options: Options, messages: Messages
 ) -> Objective:
-    target = options.target
+    target: Any = options.target
     tasks: list[Task]
     if is_detection(trace.output):
         readout, tasks = None, [Detection(())]

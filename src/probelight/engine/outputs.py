@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from probelight.engine import trees
-from probelight.engine.graph import node_of, operation_name, upstream
+from probelight.engine.graph import node_of, only_source, operation_name, upstream
 from probelight.engine.trace import TRACED, Shape, Trace
 from probelight.engine.trees import Path
 from probelight.engine.watching import Squash
@@ -110,9 +110,8 @@ def _final_squash(scores: Tensor, squashes: list[Squash]) -> int | None:
         if node in by_node:
             found = by_node[node]
             node = squashes[found].input.grad_fn
-            continue
-        sources = [source for source, _ in node.next_functions if source is not None]
-        node = sources[0] if len(sources) == 1 and operation_name(node) in KEEPS_ORDER else None
+        else:
+            node = only_source(node) if operation_name(node) in KEEPS_ORDER else None
     return found
 
 

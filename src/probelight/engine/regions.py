@@ -13,7 +13,8 @@ from probelight.engine.batch import Batch
 from probelight.messages import ArgumentError, unknown
 
 # A field of the batch by name or position, a function of the batch, or one mask for all samples.
-RegionSpec = str | int | Tensor | Callable[[Any], Any]
+# The function comes first, so that LightningCLI takes an import path for one.
+RegionSpec = Callable[[Any], Any] | str | int | Tensor
 
 _REGION_NAME = re.compile(r"(object_|seg_|segmentation_)?masks?|b?box(es)?")
 

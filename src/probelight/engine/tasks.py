@@ -29,6 +29,7 @@ class Outcome(Rows):
     mistaken: Tensor | None = None
     region: Tensor | None = None  # the pixels, or the box, that the score is about
     loss: Tensor | None = None  # cross-entropy, or a regression's absolute error
+    probability: Tensor | None = None  # of the target
 
 
 @dataclass(frozen=True)
@@ -81,14 +82,17 @@ class Multiclass(Task):
         return super().score(self.by_class(logits), outcome)
 
     def read(self, logits: Tensor, labels: Tensor | None, choose: Chooser) -> Outcome:
-        confidence, prediction = self.probabilities(logits).max(1)
-        if labels is None:
-            return Outcome(choose(None, prediction), None, prediction, confidence)
-        label = self.label_classes(labels)
-        label = label.where(label < (self.classes or 0), NO_LABEL)  # on a GPU, such an index would ruin the process
-        mistaken = self.mistaken(prediction, labels) & (label != NO_LABEL)
-        loss = self.loss(logits.float(), labels, label.clamp(min=0)).where(label != NO_LABEL, 0)
-        return Outcome(choose(label, prediction), label, prediction, confidence, mistaken, loss=loss)
+        probabilities = self.probabilities(logits)
+        confidence, prediction = probabilities.max(1)
+        label = mistaken = loss = None
+        if labels is not None:
+            label = self.label_classes(labels)
+            label = label.where(label < (self.classes or 0), NO_LABEL)  # on a GPU, that index would ruin the process
+            mistaken = self.mistaken(prediction, labels) & (label != NO_LABEL)
+            loss = self.loss(logits.float(), labels, label.clamp(min=0)).where(label != NO_LABEL, 0)
+        target = choose(label, prediction)
+        probability = probabilities.gather(1, target[:, None])[:, 0]
+        return Outcome(target, label, prediction, confidence, mistaken, loss=loss, probability=probability)
 
     def loss(self, logits: Tensor, labels: Tensor, label: Tensor) -> Tensor:
         return F.cross_entropy(logits, label, reduction="none")

@@ -11,7 +11,6 @@ from dataclasses import asdict
 from itertools import count
 from typing import Any
 
-import torch
 from PIL import Image
 
 from probelight.engine import trees
@@ -20,6 +19,7 @@ from probelight.history.files import FINDINGS_FILE, RUN_FILE, Folder, encoded
 from probelight.history.reading import Entry, History
 from probelight.messages import Messages, require_count
 from probelight.render.scene import Scene
+from probelight.render.thinning import thinned
 
 RELOADED = 20  # entries, for a resumed timeline
 
@@ -97,9 +97,7 @@ class Archive:
         inputs = _inputs_file(encoded({"inputs": scene.inputs}))
         entries = [entry for entry in History(self._folder()) if entry.stage in ("before", "fit") and entry.step < step]
         entries = [entry for entry in entries if entry.inputs_file(probe) == inputs]
-        return [
-            entries[place] for place in torch.linspace(0, len(entries) - 1, min(len(entries), RELOADED)).round().long()
-        ]
+        return [entries[place] for place in thinned(len(entries), RELOADED)]
 
     def _folder(self) -> Folder:
         """Only the path is kept, so that the callback can be pickled."""

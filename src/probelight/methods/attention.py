@@ -29,7 +29,7 @@ class AttentionPass:
 class AttentionMethod(Method):
     """The map is the attention of the tokens that the score is read from: the class token, or all that are pooled."""
 
-    uses_gradients = False
+    uses_gradient = False
     layer: int | str | None = None
 
     def needs(self, survey: Survey) -> Needs:
@@ -63,7 +63,7 @@ class AttentionMethod(Method):
             raise NotApplicableError('No attention lies between its input and the score. Use "gradcam" or "saliency".')
         tensors = [weights.tensor for weights in found]
         read = rows_read(scores, tensors[-1], samples, None if passes.mask is None else passes.mask[rows])
-        gradients = passes.backward(scores, tensors) if self.uses_gradients else []
+        gradients = passes.backward(scores, tensors) if self.uses_gradient else []
         # A layer that attends within windows has more than one matrix for a sample and head.
         layers = [
             widened(by_head(x.detach(), samples)) if x.ndim == 3 or x.shape[:-3] == (samples,) else x[:0]
@@ -123,7 +123,7 @@ class AttentionRelevance(AttentionMethod):
     """Rollout of the attention that raises the score, weighted by its gradient (Chefer et al., arXiv 2103.15679)."""
 
     default_name = "attention_relevance"
-    uses_gradients = True
+    uses_gradient = True
 
     def combine(self, found: AttentionPass) -> Tensor:
         start = found.read[:, None]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from probelight import methods
+from probelight.engine.given import listed
 from probelight.messages import ArgumentError, unknown
 from probelight.methods.base import Method
 
@@ -16,8 +17,7 @@ BY_NAME: dict[str, type[Method]] = {kind.default_name: kind for kind in _EXPORTE
 
 
 def build_methods(specs: MethodSpec | Sequence[MethodSpec] | None) -> list[Method]:
-    specs = DEFAULT_METHODS if specs is None else specs
-    built = [_build(spec) for spec in (specs if isinstance(specs, list | tuple) else [specs])]
+    built = [_build(spec) for spec in (DEFAULT_METHODS if specs is None else listed(specs))]
     if not built:
         raise ArgumentError("`methods` is empty. Name at least one, or leave it out for the default ones.")
     names = [method.name for method in built]

@@ -81,8 +81,8 @@ def _positions(heatmap: Tensor, mask: Tensor | None) -> Tensor:
     return mask.flatten(1).sum(1).to(heatmap)
 
 
-def where_usable(heatmap: Tensor, values: Tensor | float) -> Tensor:
-    return torch.where(is_empty(heatmap) | is_nonfinite(heatmap), torch.nan, values)
+def where_usable(heatmap: Tensor, values: Tensor | None) -> Tensor:
+    return torch.where(is_empty(heatmap) | is_nonfinite(heatmap), torch.nan, torch.nan if values is None else values)
 
 
 def pointing_game(heatmap: Tensor, objects: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from probelight.engine.attribution import Attribution
 from probelight.engine.regions import as_masks
-from probelight.messages import ArgumentError, require_size
+from probelight.libraries import extra
+from probelight.messages import require_size
 from probelight.metrics import functional
 from probelight.metrics.statistics import Statistic
 
@@ -91,8 +92,4 @@ def _cut(image: Any, heatmap: Any) -> Any:
 
 
 def _opencv() -> Any:
-    try:
-        import cv2
-    except ImportError:
-        raise ArgumentError('"grabcut" needs OpenCV. Run `pip install opencv-python-headless`.') from None
-    return cv2
+    return extra("cv2", "opencv-python-headless", '"grabcut"')

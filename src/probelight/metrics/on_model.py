@@ -38,7 +38,7 @@ class ModelStatistic(Statistic):
         raise NotImplementedError
 
     def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
-        return measured(maps, self.name)
+        return functional.where_usable(maps.heatmap, maps.measures.get(self.name))
 
     def update(  # type: ignore[override]
         self,
@@ -67,11 +67,6 @@ class ModelStatistic(Statistic):
 
     def _without_method(self, *_: Any) -> Attribution:
         raise ArgumentError(f"{self.name} runs the method again. Pass it: `update(maps, model, inputs, method)`.")
-
-
-def measured(maps: Attribution, name: str) -> Tensor:
-    values = maps.measures.get(name)
-    return functional.where_usable(maps.heatmap, torch.nan if values is None else values)
 
 
 class Curve(ModelStatistic):
@@ -131,8 +126,9 @@ class AverageDrop(ModelStatistic):
     def measure(self, maps: Attribution, passes: Passes, again: Again) -> dict[str, Tensor]:
         evidence = maps.evidence.relu()
         weights = evidence / evidence.amax(tuple(range(1, evidence.ndim)), keepdim=True)
-        both = torch.stack([passes.inputs, passes.inputs * passes.layout.like_input(weights.nan_to_num(0)[:, None])])
-        whole, masked = passes.all_scores(2, lambda rows, draws: both[draws, rows], as_probability=True)
+        dimmed = passes.inputs * passes.layout.like_input(weights.nan_to_num(0)[:, None])
+        (masked,) = passes.all_scores(1, lambda rows, _: dimmed[None, rows], as_probability=True)
+        whole = passes.shared.score if passes.shared.outcome.probability is None else passes.shared.outcome.probability
         return {self.name: (whole - masked).relu() / whole.abs()}
 
 

@@ -97,8 +97,7 @@ class _Reported(Statistic):
     """A figure that the method reports itself, in the `Attribution` field of this name."""
 
     def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
-        values: Tensor | None = getattr(maps, self.name)
-        return functional.where_usable(maps.heatmap, torch.nan if values is None else values)
+        return functional.where_usable(maps.heatmap, getattr(maps, self.name))
 
 
 class CompletenessError(_Reported):

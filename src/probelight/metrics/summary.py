@@ -9,10 +9,12 @@ from torch import Tensor
 
 from probelight import metrics
 from probelight.engine.attribution import Attribution
+from probelight.engine.given import listed
 from probelight.engine.tasks import Outcome
 from probelight.messages import ArgumentError, unknown
+from probelight.metrics.functional import where_usable
 from probelight.metrics.groups import Grouped, PerClass, RightAndWrong
-from probelight.metrics.on_model import Curve, ModelStatistic, measured
+from probelight.metrics.on_model import Curve, ModelStatistic
 from probelight.metrics.statistics import Statistic
 
 MetricSpec = str | Statistic | Grouped
@@ -28,7 +30,7 @@ class Summary:
         self.statistics = {name: BY_NAME[name]() for name in FREE}
         self.groupings: list[tuple[str, type[Grouped]]] = []
         configured: set[str] = set()
-        for spec in [extra] if isinstance(extra, str | Statistic | Grouped) else extra or []:
+        for spec in listed(extra):
             built = _build(spec)
             statistic = built.statistic if isinstance(built, Grouped) else built
             if isinstance(spec, Statistic):
@@ -56,16 +58,15 @@ class Summary:
             if others or statistic.compares_with is None:
                 values[name] = statistic.per_sample(maps, *others).float()
             if isinstance(statistic, Curve):
-                values[f"{name}_random"] = measured(maps, f"{name}_random")
+                values[f"{name}_random"] = where_usable(maps.heatmap, maps.measures.get(f"{name}_random"))
         return {name: each for name, each in values.items() if each.isfinite().any()}
 
     def means(self, values: dict[str, Tensor], outcome: Outcome) -> dict[str, float]:
         values = dict(values)
         for name, grouping in self.groupings:
-            for group, rows in (
-                grouping.groups(outcome.label, outcome.prediction, outcome.mistaken).items() if name in values else ()
-            ):
-                values[f"{name}/{group}"] = values[name][rows]
+            if name in values:
+                groups = grouping.groups(outcome.label, outcome.prediction, outcome.mistaken)
+                values |= {f"{name}/{group}": values[name][rows] for group, rows in groups.items()}
         means = {name: float(each[each.isfinite()].mean()) for name, each in values.items()}
         return {name: mean for name, mean in means.items() if math.isfinite(mean)}
 

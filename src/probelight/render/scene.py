@@ -26,6 +26,14 @@ class Naming:
     tokens: Callable[[list[int]], list[str]] | None = None
     normalisation: Normalisation | None = None
 
+    def words(self, ids: list[int]) -> list[str]:
+        return list(map(str, ids)) if self.tokens is None else self.tokens(ids)
+
+    def columns(self, count: int) -> Sequence[str]:
+        if self.features is not None and len(self.features) == count:
+            return self.features
+        return [f"feature {number}" for number in range(count)]
+
 
 @dataclass(frozen=True)
 class Caption:

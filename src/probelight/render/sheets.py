@@ -7,6 +7,7 @@ from typing import Protocol
 from PIL import Image
 
 from probelight.engine.attribution import Attribution
+from probelight.engine.rows import spaced
 from probelight.metrics.functional import is_empty, is_nonfinite
 from probelight.render import lettering
 from probelight.render.colours import CARD, FAINT, INK, MISTAKE, PAPER, colour_table, is_signed
@@ -51,8 +52,7 @@ class Sheets:
         self.attributions, self.when = attributions, when
         known = "sample" if scene.outcome.label is None else "label"
         self.subtitle = subtitle or f"Evidence for {scene.explained()}. Captions: {known} → prediction."
-        shown = [row * len(scene) // min(len(scene), MOST_SAMPLES) for row in range(min(len(scene), MOST_SAMPLES))]
-        self.shown = shown
+        self.shown = shown = spaced(len(scene), MOST_SAMPLES)
         self.scene = scene.take(shown)
         self.captions = [scene.caption(row) for row in shown]
         attributions = {name: attribution.take(shown) for name, attribution in attributions.items()}

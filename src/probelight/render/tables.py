@@ -17,16 +17,10 @@ MOST_PER_SAMPLE = 6
 MOST_OVER_TIME = 20
 
 
-def feature_names(naming: Naming, count: int) -> Sequence[str]:
-    if naming.features is not None and len(naming.features) == count:
-        return naming.features
-    return [f"feature {number}" for number in range(count)]
-
-
 class TableTiles:
     def __init__(self, scene: Scene) -> None:
         self.rows = scene.layout.channels_first(scene.inputs).float().mean(1).tolist()
-        self.names = feature_names(scene.naming, len(self.rows[0]))
+        self.names = scene.naming.columns(len(self.rows[0]))
 
     def inputs(self) -> None:
         """Every map shows the values of its features."""
@@ -59,7 +53,7 @@ def importance(heatmap: Tensor) -> Tensor:
 
 def importance_over_time(title: str, moments: Sequence[str], shares: Tensor, naming: Naming) -> Image.Image:
     """`shares` is `(runs, features)`. Rows are ranked by the latest run."""
-    names = feature_names(naming, shares.shape[1])
+    names = naming.columns(shares.shape[1])
     ranked = shares[-1].topk(min(MOST_OVER_TIME, shares.shape[1])).indices
     left, top, cell, line = 250, 84, max(480 // len(shares), 56), 24
     image = Image.new("RGB", (left + cell * len(shares) + 8, top + line * len(ranked) + 8), PAPER)

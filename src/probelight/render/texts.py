@@ -25,11 +25,10 @@ class Token:
 
 class TextTiles:
     def __init__(self, scene: Scene) -> None:
-        name = scene.naming.tokens or (lambda ids: [str(number) for number in ids])
         self.texts = []
         for row, ids in enumerate(scene.inputs):
             positions = list(range(len(ids))) if scene.mask is None else scene.mask[row].nonzero()[:, 0].tolist()
-            self.texts.append(_set_in_lines(name(ids[positions].long().tolist()), positions))
+            self.texts.append(_set_in_lines(scene.naming.words(ids[positions].long().tolist()), positions))
         self.lines = min(max((token.line for text in self.texts for token in text), default=0) + 1, MOST_LINES)
 
     def inputs(self) -> None:

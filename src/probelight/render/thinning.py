@@ -1,12 +1,18 @@
-"""A bounded, evenly spaced selection of an endless sequence."""
+"""Bounded, evenly spaced selections of runs, with the first and the latest among them."""
 
 from typing import Generic, TypeVar
+
+import numpy as np
 
 T = TypeVar("T")
 
 
+def thinned(size: int, most: int) -> list[int]:
+    return [int(place) for place in np.linspace(0, size - 1, min(size, most)).round()]
+
+
 class Thinned(Generic[T]):
-    """Holds at most `most` items, among them always the first and the latest."""
+    """The same for a sequence whose end is not known."""
 
     def __init__(self, most: int = 12) -> None:
         self._most = most

@@ -2,6 +2,7 @@
 
 from PIL import Image
 
+from probelight.engine.rows import spaced
 from probelight.render.mosaics import mosaic
 from probelight.render.sheets import Sheets
 from probelight.render.thinning import Thinned
@@ -26,8 +27,7 @@ class Timeline:
         return mosaic(title, "Each column is an epoch. Each map has its own scale.", rows, headings)
 
     def _rows(self, count: int) -> list[int]:
-        shown = min(count, SAMPLES if self._small else WIDE_SAMPLES)
-        return [row * count // shown for row in range(shown)]
+        return spaced(count, SAMPLES if self._small else WIDE_SAMPLES)
 
     def _some(self, tiles: list[Image.Image]) -> list[Image.Image]:
         return [tiles[row].reduce(2) if self._small else tiles[row] for row in self._rows(len(tiles))]

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from tqdm.auto import tqdm
 
 from probelight.history.reading import Entry, load_history
 from probelight.messages import ProbelightError
 from probelight.render.colours import colour_table
+from probelight.render.thinning import thinned
 from probelight.report.frames import Frames, data_url
 
 PICTURE_BYTES = 32e6  # before base64, which adds a third
@@ -23,15 +23,16 @@ def build_report(paths: Sequence[str]) -> str:
     for path, history in zip(paths, histories, strict=True):
         if not history:
             raise ProbelightError(f"{path} has no entries yet. Let the training reach its first step.")
-    places = [torch.linspace(0, len(one) - 1, min(len(one), MOST_FRAMES)).round().long().tolist() for one in histories]
+    places = [thinned(len(one), MOST_FRAMES) for one in histories]
     total = sum(map(len, places))
     frames, runs = Frames(PICTURE_BYTES / total), []
     with tqdm(total=total, desc="Drawing", unit=" runs") as bar:
         for path, history, shown in zip(paths, histories, places, strict=True):
-            runs.append({"name": path, "frames": [], "left_out": len(history) - len(shown)})
+            drawn = []
             for place in shown:
-                runs[-1]["frames"].append(frames.of(history[place]))  # type: ignore[attr-defined]
+                drawn.append(frames.of(history[place]))
                 bar.update()
+            runs.append({"name": path, "frames": drawn, "left_out": len(history) - len(shown)})
     templates = Environment(loader=PackageLoader("probelight.report"), autoescape=True, undefined=StrictUndefined)
     templates.policies["json.dumps_kwargs"] = {}  # methods stay in the user's order
     return templates.get_template("report.html").render(

@@ -1,7 +1,6 @@
 """What a view of the layers is given, and where it puts what it finds."""
 
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any, ClassVar
 
 from PIL import Image
@@ -12,6 +11,7 @@ from probelight.engine.layers import Layer
 from probelight.engine.passes import Passes
 from probelight.engine.plan import Survey
 from probelight.engine.tasks import NO_LABEL
+from probelight.libraries import extra
 from probelight.messages import NotApplicableError, ProbelightError
 from probelight.render.scene import Scene
 from probelight.writers.record import Picture, Record
@@ -67,7 +67,4 @@ class TooFewSamplesError(ProbelightError):
 
 
 def scikit_learn(part: str) -> Any:
-    try:
-        return import_module(f"sklearn.{part}")
-    except ImportError:
-        raise NotApplicableError("It needs scikit-learn. Run `pip install scikit-learn`.") from None
+    return extra(f"sklearn.{part}", "scikit-learn", "It", NotApplicableError)

@@ -3,7 +3,6 @@ import torch
 
 from probelight.engine.randomness import private_generator
 from probelight.messages import NotApplicableError, require_count
-from probelight.render.tables import feature_names
 from probelight.views.base import Snapshot, View, scikit_learn
 
 
@@ -33,6 +32,6 @@ class ProxyTree(View):
         kind = trees.DecisionTreeRegressor if regression else trees.DecisionTreeClassifier
         tree = kind(max_depth=self.depth, min_samples_leaf=5, random_state=0).fit(columns[fitted], answers[fitted])
         fidelity = tree.score(columns[held_out], answers[held_out])
-        rules = trees.export_text(tree, feature_names=list(feature_names(scene.naming, columns.shape[1])))
+        rules = trees.export_text(tree, feature_names=list(scene.naming.columns(columns.shape[1])))
         snapshot.log("proxy_tree/fidelity", fidelity)
         snapshot.log("proxy_tree/rules", f"Fidelity on {len(held_out)} held-out samples: {fidelity:.2f}\n\n{rules}")

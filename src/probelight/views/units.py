@@ -7,6 +7,7 @@ from PIL import Image
 
 from probelight.engine.features import watch
 from probelight.engine.layers import Layer
+from probelight.engine.rows import spaced
 from probelight.messages import ArgumentError, unknown
 from probelight.render.colours import colourise, scaled
 from probelight.render.images import fitted, natural_colours
@@ -44,7 +45,7 @@ class FeatureMaps(UnitView):
     @torch.no_grad()
     def show(self, snapshot: Snapshot) -> None:
         passes, scene, chosen = snapshot.passes, snapshot.scene, dict(self.chosen(snapshot))
-        rows = sorted({row * len(scene) // self.samples for row in range(self.samples)})
+        rows = spaced(len(scene), self.samples)
         seen, _ = watch(passes, list(chosen), passes.inputs[rows], rows)
         inputs = tiles_of(
             natural_colours(scene.layout.channels_first(scene.inputs[rows]), scene.naming.normalisation), SIDE

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from probelight.libraries import is_a
 from probelight.writers.files import write_files
 from probelight.writers.record import Record
 from probelight.writers.tensorboard import write_tensorboard
@@ -17,14 +18,12 @@ def writers_for(loggers: Sequence[Any], root: str) -> list[tuple[str, Writer]]:
     writers: list[tuple[str, Writer]] = []
     folders = [] if loggers else [root]
     for logger in loggers:
-        # By name, because each Lightning package has its own logger classes.
-        kinds = {kind.__name__ for kind in type(logger).__mro__}
         name = type(logger).__name__
-        if "TensorBoardLogger" in kinds:
+        if is_a(logger, "TensorBoardLogger"):
             writers.append((name, partial(write_tensorboard, logger)))
-        elif "WandbLogger" in kinds:
+        elif is_a(logger, "WandbLogger"):
             writers.append((name, partial(write_wandb, logger)))
-        elif "DummyLogger" not in kinds:
+        elif not is_a(logger, "DummyLogger"):
             writers.append((name, partial(_write_scalars, logger)))
             folders.append(logger.log_dir or root)
     return writers + [(f"the folder {folder}", partial(write_files, folder)) for folder in dict.fromkeys(folders)]

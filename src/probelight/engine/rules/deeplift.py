@@ -31,7 +31,7 @@ _QUOTIENTS = {"div", "divide", "true_divide"}
 _OTHER_WAY = 'Its forward pass takes another way for the baseline than for the sample. Use "integrated_gradients".'
 
 
-Record = list[tuple[str, list[Tensor]]]  # each operation that has a rule, with what it got
+Tape = list[tuple[str, list[Tensor]]]  # each operation that has a rule, with what it got
 
 
 def multipliers(passes: Passes, baselines: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
@@ -39,17 +39,17 @@ def multipliers(passes: Passes, baselines: Tensor) -> Iterator[tuple[slice, slic
 
     Times the change in the input, these sum to the change in the score.
     """
-    record: Record = []
+    tape: Tape = []
     recorded = None
     # The baselines stay while the samples go by, so that one pass over them can serve many chunks.
     for draws, rows in passes.blocks(len(passes), samples=len(baselines), memory=2):
         inputs = passes.repeated(rows, draws).detach().requires_grad_()
         wanted = (draws, inputs.shape if serves_all(passes) else rows)
         if wanted != recorded:
-            record, recorded = [], wanted
-            with passes.lean(), DeepLiftRules(record, recording=True):
+            tape, recorded = [], wanted
+            with passes.lean(), DeepLiftRules(tape, recording=True):
                 passes.scores(baselines[draws, None].expand_as(inputs).detach().requires_grad_(), rows)
-        with passes.lean(), DeepLiftRules(record, recording=False) as rules:
+        with passes.lean(), DeepLiftRules(tape, recording=False) as rules:
             scores = passes.scores(inputs, rows)
         rules.require_rules(scores, '"integrated_gradients" or "shap"')
         yield rows, draws, passes.backward(scores, [inputs])[0]
@@ -58,10 +58,10 @@ def multipliers(passes: Passes, baselines: Tensor) -> Iterator[tuple[slice, slic
 class DeepLiftRules(Rewriter):
     """A pass over the baselines records what each rule gets. One over the samples pairs its operations with those."""
 
-    def __init__(self, record: Record, recording: bool) -> None:
+    def __init__(self, tape: Tape, recording: bool) -> None:
         super().__init__()
-        self.record, self.recording = record, recording
-        self._pending = iter(record)
+        self.tape, self.recording = tape, recording
+        self._pending = iter(tape)
 
     def rule_for(self, operation: Operation) -> Rule | None:
         name, second = operation.name, operation.args[1] if len(operation.args) > 1 else None
@@ -87,7 +87,7 @@ class DeepLiftRules(Rewriter):
     def _paired(self, rule: Any, count: int, operation: Operation) -> Any:
         operands = [operation.input, *operation.args[1:count]]
         if self.recording:
-            self.record.append((operation.name, [operand.detach().clone() for operand in operands]))
+            self.tape.append((operation.name, [operand.detach().clone() for operand in operands]))
             return operation.run()
         name, before = next(self._pending, ("", []))
         if name != operation.name or [x.shape for x in before] != [x.shape for x in operands]:
