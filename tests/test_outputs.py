@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from transformers.modeling_outputs import ImageClassifierOutput
 
 from probelight import ExplanationMonitor, Probe, ProbelightError, ProbelightWarning, explain
-from tests.support.training import gradient, loader, module_with, small_cnn, validate
+from tests.support.training import Model, gradient, loader, module_with, small_cnn, validate
 
 IMAGES = torch.randn(4, 3, 8, 12, generator=torch.Generator().manual_seed(0))
 
@@ -160,6 +160,20 @@ def test_a_torchvision_detector_is_explained_by_its_best_detection():
         expected = torch.autograd.grad(best["scores"][0], image)[0]
         assert expected.abs().max() > 0
         assert_close(maps["saliency"].values[row, :, : image.shape[1], : image.shape[2]], expected)
+
+
+def test_a_box_without_area_is_still_explained():
+    def detect(_, images):
+        box, label = torch.tensor([[2.0, 2, 2, 5]]), torch.tensor([1])
+        return [{"boxes": box, "labels": label, "scores": image.mean()[None]} for image in images]
+
+    found = explain(Model(detect), [torch.rand(3, 4, 5)], "saliency")["saliency"]
+    assert_close(found.values, torch.full((1, 3, 4, 5), 1 / 60))
+
+
+def test_the_layer_of_a_detector_with_a_head_for_each_scale_is_one_that_all_read():
+    model = torchvision.models.detection.ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=3)
+    assert explain(model, [torch.rand(3, 64, 96)], "gradcam")["gradcam"].layer == "backbone.features.0"
 
 
 def test_any_function_of_output_and_batch():

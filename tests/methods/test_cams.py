@@ -113,7 +113,24 @@ def activation_whose_result_is_dropped(m, x):
     return m.head(m.layer(x) + x)
 
 
-@pytest.mark.parametrize("run", [skip_edited_in_place, skip_through_a_list, activation_whose_result_is_dropped])
+def stem_shared_with_another_input(m, x):
+    return m.head(m.layer(m.stem(x) - m.stem(IMAGES[:1].double())))
+
+
+def stem_run_in_parts(m, x):
+    return m.head(m.layer(torch.cat([m.stem(part) for part in x.split(4)])))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        skip_edited_in_place,
+        skip_through_a_list,
+        activation_whose_result_is_dropped,
+        stem_shared_with_another_input,
+        stem_run_in_parts,
+    ],
+)
 def test_ablationcam_is_right_however_earlier_layers_reach_later_ones(run):
     head = nn.Sequential(nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(7, 2))
     stem = nn.Sequential(nn.Conv2d(3, 7, 3), nn.SiLU())

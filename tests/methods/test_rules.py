@@ -210,3 +210,11 @@ def test_a_pass_under_rules_finds_the_same_predictions():
     confidence, prediction = model(images).detach().softmax(1).max(1)
     for found in explain(model, images, ["lrp", "deconvnet"], chunk_size=4).values():
         assert_close((found.prediction, found.target, found.confidence), (prediction, prediction, confidence))
+
+
+@pytest.mark.parametrize("rule", ["composite", "zplus"])
+def test_lrp_on_a_model_with_its_own_autocast(rule):
+    net, images = small_cnn().eval(), IMAGES.float()
+    halved = Model(torch.autocast("cpu", torch.bfloat16)(lambda m, x: m.net(x)), net=net)
+    expected = values_of(net, LRP(rule), images)
+    assert (values_of(halved, LRP(rule), images) - expected).norm() < 0.1 * expected.norm()

@@ -23,7 +23,7 @@ class Weights:
 class AttentionRecorder(Interceptor):
     """Attention is a softmax over the product of two things that both depend on the input."""
 
-    def __init__(self, running: list[None]) -> None:
+    def __init__(self, running: list[nn.Module]) -> None:
         super().__init__()
         self.found: list[Weights] = []
         self.running = running
@@ -42,13 +42,13 @@ class AttentionRecorder(Interceptor):
 
 
 @contextmanager
-def calls_under_way(module: nn.Module | None) -> Iterator[list[None]]:
-    """A list that is not empty while the module runs."""
-    running: list[None] = []
+def calls_under_way(module: nn.Module | None) -> Iterator[list[nn.Module]]:
+    """A list that holds the module while it runs."""
+    running: list[nn.Module] = []
     with ExitStack() as hooks:
         if module is not None:
-            hooks.enter_context(module.register_forward_pre_hook(lambda *_: running.append(None)))
-            hooks.enter_context(module.register_forward_hook(lambda *_: running.pop()))
+            hooks.enter_context(module.register_forward_pre_hook(lambda called, _: running.append(called)))
+            hooks.enter_context(module.register_forward_hook(lambda *_: running.clear()))
         yield running
 
 

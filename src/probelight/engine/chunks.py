@@ -34,7 +34,7 @@ class Chunker:
         self._limit = size or LARGEST_CHUNK
         self.lockstep = False  # ranks that share a model must make the same passes, whatever their memory
 
-    def blocks(self, samples: int, draws: int, memory: int = 1) -> Iterator[tuple[slice, slice]]:
+    def blocks(self, draws: int, samples: int, memory: int = 1) -> Iterator[tuple[slice, slice]]:
         """Cuts samples x draws into chunks, as (rows, draws). A sample's draws come in order.
 
         `memory` is how many times as much as a plain pass these passes hold.

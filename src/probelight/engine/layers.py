@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from probelight.engine import trees
 from probelight.engine.graph import node_of, operation_name, upstream
 from probelight.engine.grids import Arrangement, Grids
 from probelight.engine.layout import Layout
+from probelight.engine.tasks import Detection, Segmentation, Task
 from probelight.engine.trace import TRACED, ModuleOutput, Trace, first_activation
 from probelight.messages import ArgumentError, NotApplicableError, unknown
 
@@ -65,8 +67,9 @@ def find_module(root: nn.Module, layer: str | nn.Module) -> nn.Module:
 
 
 class LayerFinder:
-    def __init__(self, root: nn.Module, trace: Trace, layout: Layout, score: Tensor, dense: bool) -> None:
-        self.root, self.trace, self.layout, self.score, self.dense = root, trace, layout, score, dense
+    def __init__(self, root: nn.Module, trace: Trace, layout: Layout, score: Tensor, task: Task | None) -> None:
+        self.root, self.trace, self.layout, self.score, self.task = root, trace, layout, score, task
+        self.dense = isinstance(task, Segmentation | Detection)
         self.leading = upstream([node_of(score)])
         grids = Grids(trace, layout)
         arrangements = {shape: grids.arrangement(shape) for shape in {output.shape for output in trace.modules}}
@@ -150,7 +153,8 @@ class LayerFinder:
             width = math.prod(pair[0].shape) // TRACED // math.prod(pair[1].arrangement.grid)
             return 0 if width in outputs else width
 
-        source, widest = max(candidates, key=lambda pair: (channels(pair), pair[0].alone))
+        shared = self._before_every_head() if isinstance(self.task, Detection) else self.leading
+        source, widest = max(candidates, key=lambda pair: (pair[0].edge.node in shared, channels(pair), pair[0].alone))
         return next(  # the outermost block that ends in it, because the widest tensor may lie inside a branch
             layer
             for output, layer in candidates
@@ -159,3 +163,9 @@ class LayerFinder:
             and (output.alone or output is source)
             and source.edge.node in upstream([output.edge.node])
         )
+
+    def _before_every_head(self) -> set[Node]:
+        """A detector has a head for each scale, and a layer that one of them skips gives empty maps for its boxes."""
+        convolutions = {node for node in self.leading if operation_name(node) == "Convolution"}
+        last = convolutions - upstream(source for node in convolutions for source, _ in node.next_functions)
+        return self.leading.intersection(*(upstream([node]) for node in last))

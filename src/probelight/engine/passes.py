@@ -94,7 +94,10 @@ class Passes:
     def own_pass(
         self, new_watcher: Callable[[], Watcher], memory: int = 1
     ) -> Iterator[tuple[slice, Tensor, Tensor, Watcher]]:
-        """A differentiable pass over the unchanged samples, as the rows, inputs, scores and watcher of each chunk."""
+        """A differentiable pass over the unchanged samples, as the rows, inputs, scores and watcher of each chunk.
+
+        Once it has ended, it stands for the shared pass if there has been none.
+        """
         parts = []
         for rows, _ in self.blocks(memory=memory):
             inputs = self.inputs[rows].detach().requires_grad_()
@@ -114,7 +117,7 @@ class Passes:
         return other.begin()
 
     def blocks(self, draws: int = 1, samples: int | None = None, memory: int = 1) -> Iterator[tuple[slice, slice]]:
-        return self.chunker.blocks(len(self) if samples is None else samples, draws, memory)
+        return self.chunker.blocks(draws, len(self) if samples is None else samples, memory)
 
     def samples_in(self, rows: slice, draws: int = 1) -> list[int]:
         """The sample behind each input of a chunk."""

@@ -14,7 +14,6 @@ from probelight.engine.layers import Layer, LayerFinder
 from probelight.engine.layout import Layout, find_layout
 from probelight.engine.objective import Objective, find_objective
 from probelight.engine.options import Options
-from probelight.engine.tasks import Detection, Segmentation
 from probelight.engine.trace import TRACED, trace
 from probelight.messages import Messages, NotApplicableError
 
@@ -81,5 +80,4 @@ class Survey:
 
     @cached_property
     def _finder(self) -> LayerFinder:
-        dense = isinstance(self.plan.objective.task, Segmentation | Detection)
-        return LayerFinder(self.module, self.trace, self.plan.layout, self.score, dense)
+        return LayerFinder(self.module, self.trace, self.plan.layout, self.score, self.plan.objective.task)

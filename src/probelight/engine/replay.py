@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import count
 from typing import Any
 from unittest.mock import patch
 
@@ -15,7 +16,7 @@ from probelight.engine.trace import TRACED, Trace
 
 
 def finished_by(trace: Trace, layer: Layer) -> list[str]:
-    """The outermost modules that run once, and have finished when the layer has."""
+    """The outermost modules that the input goes through once, and that have finished when the layer has."""
     end = [(output.name, output.call) for output in trace.modules].index((layer.path, layer.call))
     repeated = {output.name for output in trace.modules if output.call}
     names = [x.name for x in trace.modules[: end + 1] if x.name not in repeated and not _is_within(layer.path, x.name)]
@@ -23,7 +24,7 @@ def finished_by(trace: Trace, layer: Layer) -> list[str]:
 
 
 class Replay:
-    """Lets the named modules give their last output again, if the score shows that they do nothing else."""
+    """Lets the first call of each named module repeat its output, if the score shows that it does nothing else."""
 
     def __init__(self, passes: Passes, names: Sequence[str]) -> None:
         self._modules = [passes.call.module.get_submodule(name) for name in names]
@@ -39,17 +40,17 @@ class Replay:
             self._inputs, self._outputs = inputs, [_Output() for _ in self._modules]
         with ExitStack() as undo:
             for module, output in zip(self._modules, self._outputs, strict=True):
-                undo.enter_context(patch.object(module, "forward", partial(output.of, module.forward)))
+                undo.enter_context(patch.object(module, "forward", partial(output.of, module.forward, count())))
             yield
 
     def _gives_the_same(self, passes: Passes) -> bool:
-        def scores() -> torch.Tensor:
-            with self.for_inputs("trial"):
-                return passes.scores(passes.repeated(slice(0, 1), slice(0, TRACED)), slice(0, 1))
-
-        first = scores()
+        scores = partial(passes.scores, passes.repeated(slice(0, 1), slice(0, TRACED)), slice(0, 1))
+        plain = scores()
         try:
-            return torch.equal(first, scores())
+            for _ in ("recording", "replaying"):
+                with self.for_inputs("trial"):
+                    replayed = scores()
+            return torch.equal(plain, replayed)
         except Exception:  # a module also fills a list, say, that a later one reads
             return False
 
@@ -60,7 +61,9 @@ class _Output:
         self._lent: Any = None
         self._versions: list[int] | None = None
 
-    def of(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def of(self, forward: Callable[..., Any], calls: Iterator[int], /, *args: Any, **kwargs: Any) -> Any:
+        if next(calls):  # on another input, as in a Siamese network
+            return forward(*args, **kwargs)
         if self._kept is None:
             self._kept = trees.map_tensors(forward(*args, **kwargs), torch.clone)
         if self._versions != _versions(self._lent):  # it was edited in place

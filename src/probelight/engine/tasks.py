@@ -267,6 +267,7 @@ def _are_whole(labels: Tensor) -> bool:
 
 
 def _overlap(boxes: Tensor, box: Tensor) -> Tensor:
-    """Intersection over union."""
+    """Intersection over union. A box without area, as a new detector gives, still overlaps itself."""
     shared = (torch.minimum(boxes[:, 2:], box[2:]) - torch.maximum(boxes[:, :2], box[:2])).clamp(min=0).prod(1)
-    return shared / ((boxes[:, 2:] - boxes[:, :2]).prod(1) + (box[2:] - box[:2]).prod() - shared)
+    union = (boxes[:, 2:] - boxes[:, :2]).prod(1) + (box[2:] - box[:2]).prod() - shared
+    return torch.where(torch.isclose(boxes, box).all(1), 1, shared / union)

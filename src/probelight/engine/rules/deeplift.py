@@ -41,10 +41,10 @@ def multipliers(passes: Passes, baselines: Tensor) -> Iterator[tuple[slice, slic
     """
     tape: Tape = []
     recorded = None
-    # The baselines stay while the samples go by, so that one pass over them can serve many chunks.
+    # Samples and draws swap roles: the baselines stay while the samples go by, so one tape can serve many chunks.
     for draws, rows in passes.blocks(len(passes), samples=len(baselines), memory=2):
         inputs = passes.repeated(rows, draws).detach().requires_grad_()
-        wanted = (draws, inputs.shape if serves_all(passes) else rows)
+        wanted = (draws, inputs.shape, None if serves_all(passes) else rows)  # all that the tape depends on
         if wanted != recorded:
             tape, recorded = [], wanted
             with passes.lean(), DeepLiftRules(tape, recording=True):

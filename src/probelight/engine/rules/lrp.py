@@ -34,9 +34,12 @@ class Weighted:
 
     def again(self, input: Tensor, changed: Callable[[Tensor], Tensor], with_bias: bool = True) -> Tensor:
         """The output for another input, with changed weights."""
-        bias = changed(self.bias) if with_bias and self.bias is not None else None
-        operation = replace(self.operation, kwargs={k: x for k, x in self.operation.kwargs.items() if k != "bias"})
-        output: Tensor = operation.on(input, changed(self.weight), *[bias] * (operation.name not in _WITHOUT_BIAS))
+        dtype = self.output.dtype  # the model's own autocast has ended by now
+        operands: list[Tensor | None] = [changed(self.weight).to(dtype)]
+        if self.operation.name not in _WITHOUT_BIAS:
+            operands.append(changed(self.bias).to(dtype) if with_bias and self.bias is not None else None)
+        others = {key: value for key, value in self.operation.kwargs.items() if key != "bias"}
+        output: Tensor = replace(self.operation, kwargs=others).on(input.to(dtype), *operands)
         return output
 
 
