@@ -47,7 +47,7 @@ def draws_like(inputs: Tensor, distribution: Callable[..., Tensor], seed: int, d
     """`(draws, 1, *one input's shape)`. Each draw has its own generator, so it is the same in any chunk."""
     generators = (private_generator(seed, draw) for draw in range(draws.start, draws.stop))
     noise = [distribution(inputs[:1].shape, generator=one, dtype=torch.float32) for one in generators]
-    return torch.stack(noise).to(inputs.device)
+    return torch.stack(noise).to(inputs.device, non_blocking=True)
 
 
 def private_generator(*key: int) -> torch.Generator:

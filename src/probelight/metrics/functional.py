@@ -38,7 +38,7 @@ def entropy(heatmap: Tensor, mask: Tensor | None = None) -> Tensor:
 def gini(heatmap: Tensor, mask: Tensor | None = None) -> Tensor:
     """0 for an even map, nearly 1 for a single point."""
     mass = widened(shares(heatmap)).detach()
-    ordered = torch.from_numpy(np.sort(mass.numpy())) if mass.is_cpu else mass.sort().values  # ten times as fast
+    ordered = torch.from_numpy(np.sort(mass.numpy())) if mass.is_cpu else mass.sort().values  # NumPy sorts faster
     rank = torch.arange(ordered.shape[1], 0, -1).to(ordered)
     positions = _positions(heatmap, mask)
     return (positions + 1 - 2 * ordered @ rank) / positions

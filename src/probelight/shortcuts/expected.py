@@ -11,10 +11,10 @@ from probelight.engine.passes import Passes
 from probelight.engine.regions import regions_in
 from probelight.messages import ArgumentError, unknown
 
-Tokens = Callable[[list[int]], list[str]]
+Decoder = Callable[[list[int]], list[str]]
 
 
-def expected_in(passes: Passes, given: Any, columns: Sequence[str], tokens: Tokens | None) -> Tensor | None:
+def expected_in(passes: Passes, given: Any, columns: Sequence[str], tokens: Decoder | None) -> Tensor | None:
     """`(samples or 1, *grid)`"""
     kind = passes.layout.kind
     if given is None:
@@ -33,7 +33,7 @@ def _columns(wanted: list[str | int], columns: Sequence[str]) -> Tensor:
     return torch.tensor([[number in wanted or name in wanted for number, name in enumerate(columns)]])
 
 
-def _tokens(passes: Passes, wanted: list[str | int], tokens: Tokens | None) -> Tensor:
+def _tokens(passes: Passes, wanted: list[str | int], tokens: Decoder | None) -> Tensor:
     ids = passes.plan.feed.given(passes.call).cpu()
     chosen = [one for one in wanted if not isinstance(one, str)]
     if len(chosen) < len(wanted):
