@@ -35,12 +35,8 @@ def medians(contenders, repeats=5, warm_up=True):
 
 def run_seconds(callback, model, inputs, labels):
     """A callback's run in a training, from taking its samples to writing to TensorBoard: the faster of two."""
-    module, data, seconds, run = (
-        Classifier(model),
-        DataLoader(TensorDataset(inputs.cpu(), labels.cpu())),
-        [],
-        callback.run,
-    )
+    module, data = Classifier(model), DataLoader(TensorDataset(inputs.cpu(), labels.cpu()))
+    seconds, run = [], callback.run
     module.training_step, module.configure_optimizers = lambda *_: None, lambda: None
     callback.run = lambda *args: seconds.append(timed(lambda: run(*args))[1])
     limits = {"limit_train_batches": 1, "limit_val_batches": 1, "max_epochs": 2}

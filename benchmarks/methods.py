@@ -1,7 +1,6 @@
 """Every other method: ResNet-18, and ViT-S/16 for attention"""
 
 import copy
-from functools import partial
 
 import captum.attr as ca
 import pytorch_grad_cam
@@ -13,7 +12,7 @@ from zennit.composites import EpsilonPlus
 from zennit.torchvision import ResNetCanonizer
 
 from benchmarks.cases import LARGE, SMALL, Case, print_cases
-from benchmarks.subjects import Block, frozen, labelled_photos, torchvision_resnet18
+from benchmarks.subjects import frozen, labelled_photos, resnet18_for_captum, torchvision_resnet18
 from probelight import ExplanationMonitor, explain
 from probelight.methods import (
     LIME,
@@ -58,8 +57,7 @@ class Cases:
             return attributor(x.clone().requires_grad_(), torch.nn.functional.one_hot(y, 1000).float())[1]
 
     def cheap(self):
-        model, unshared = self.model, frozen(torchvision_resnet18(self.x.device, Block))
-        unshared.relu.inplace = False
+        model, unshared = self.model, resnet18_for_captum(self.x.device)
         guided_cam = self.captum(ca.GuidedGradCam(model, model.layer4), interpolate_mode="bilinear")
         return {
             "deeplift": self.case("deeplift", forwards=1, gradients=1, **self.captum(ca.DeepLift(unshared), 4)),
@@ -75,16 +73,15 @@ class Cases:
         }
 
     def costly(self, background):
-        model, unshared = self.model, frozen(torchvision_resnet18(self.x.device, Block))
-        unshared.relu.inplace = False
+        model, unshared = self.model, resnet18_for_captum(self.x.device)
         patch = torch.arange(self.x.shape[-1], device=self.x.device) * 8 // self.x.shape[-1]
         groups = patch[:, None] * 8 + patch
         masks = {"size": 1, "feature_mask": groups[None, None], "perturbations_per_eval": 16}
         steps = self.captum(ca.IntegratedGradients(model), n_steps=32, internal_batch_size=16)
         noise = self.captum(ca.NoiseTunnel(ca.Saliency(model)), nt_samples=32, nt_samples_batch_size=4, abs=False)
         deep_shap = self.captum(ca.DeepLiftShap(unshared), 1, baselines=background)
-        ablation = self.captum(ca.FeatureAblation(model), **masks)
-        ablation["theirs"] = partial(lambda work: work() / (self.x[0].numel() / 64), ablation["theirs"])
+        per_group = self.captum(ca.FeatureAblation(model), **masks)
+        ablation = per_group | {"theirs": lambda: per_group["theirs"]() / (self.x[0].numel() / 64)}
         score_cam, ablation_cam = (
             self.grad_cam(kind, "layer2") for kind in (pytorch_grad_cam.ScoreCAM, pytorch_grad_cam.AblationCAM)
         )

@@ -33,6 +33,12 @@ def torchvision_resnet18(device, block=BasicBlock):
     return model
 
 
+def resnet18_for_captum(device):
+    model = frozen(torchvision_resnet18(device, Block))
+    model.relu.inplace = False
+    return model
+
+
 def labelled_photos(model, count, size, device):
     """Crops of real photos, with the model's own predictions as their labels."""
     images = normalised(photo_crops(count, size)[0]).to(device)

@@ -40,11 +40,11 @@ def multipliers(passes: Passes, baselines: Tensor) -> Iterator[tuple[slice, slic
     Times the change in the input, these sum to the change in the score.
     """
     tape: Tape = []
-    recorded = None
+    recorded, for_all = None, serves_all(passes)
     # Samples and draws swap roles: the baselines stay while the samples go by, so one tape can serve many chunks.
     for draws, rows in passes.blocks(len(passes), samples=len(baselines), memory=2):
         inputs = passes.repeated(rows, draws).detach().requires_grad_()
-        wanted = (draws, inputs.shape, None if serves_all(passes) else rows)  # all that the tape depends on
+        wanted = (draws, inputs.shape, None if for_all else rows)  # all that the tape depends on
         if wanted != recorded:
             tape, recorded = [], wanted
             with passes.lean(), DeepLiftRules(tape, recording=True):

@@ -66,9 +66,8 @@ class Sharing:
             rule = "gamma" if layer.operation.name.startswith("conv") else "epsilon"
         if rule == "zplus":
             positive = layer.again(input.clamp(min=0), lambda weight: weight.clamp(min=0))
-            return torch.add(
-                positive, layer.again(input.clamp(max=0), lambda weight: weight.clamp(max=0), with_bias=False)
-            )
+            negative = layer.again(input.clamp(max=0), lambda weight: weight.clamp(max=0), with_bias=False)
+            return positive + negative
         if rule == "gamma":
             # Contributions with the output's own sign count (1 + gamma) times.
             sizes = layer.again(input.abs(), lambda weight: weight.abs().mul_(self.gamma / 2))
