@@ -213,6 +213,51 @@ def embedding_with_max_norm():
 
 
 @scenario
+def momentum_teacher():
+    class Module(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.teacher = small_cnn().requires_grad_(False)
+
+        def forward(self, images):
+            for slow, fast in zip(self.teacher.parameters(), self.net.parameters(), strict=True):
+                slow.data.lerp_(fast.data, 0.1)
+            return self.net(images)
+
+    return {"model": Module()}
+
+
+@scenario
+def initialised_by_the_first_batch():
+    class ActNorm(nn.Module):
+        ready = False
+
+        def __init__(self):
+            super().__init__()
+            self.shift = nn.Parameter(torch.zeros(3, 1, 1))
+
+        def forward(self, images):
+            if not self.ready:
+                self.shift.data -= images.detach().mean((0, 2, 3))[:, None, None]
+                self.ready = True
+            return images + self.shift
+
+    return {"model": Classifier(nn.Sequential(ActNorm(), *small_cnn())), "num_sanity_val_steps": 0}
+
+
+@scenario
+def weights_in_the_data():
+    class Drifting(Images):
+        def __getitem__(self, index):
+            self.shift.bias.data += 0.01
+            return self.images[index] + self.shift.bias.detach(), self.answers[index]
+
+    dataset = Drifting()
+    dataset.shift = nn.Linear(1, 1)
+    return {"train": loader(dataset), "val": loader(dataset)}
+
+
+@scenario
 def eval_that_edits_weights():
     class Merging(nn.Linear):
         merged = False

@@ -35,7 +35,6 @@ def isolated(module: nn.Module, seed: int = 0) -> Iterator[None]:
         scratch_state(module.modules(), seed),
         eval_mode(module),
     ):
-        copy_rewritten_weights(module)
         yield
 
 
@@ -125,10 +124,3 @@ def eval_mode(module: nn.Module) -> Iterator[None]:
             undo.callback(setattr, part, "training", part.training)  # TorchScript keeps it outside the scratch state
             part.training = False
         yield
-
-
-def copy_rewritten_weights(module: nn.Module) -> None:
-    """An embedding with `max_norm` rewrites the rows that it reads, even in eval mode."""
-    for part in module.modules():
-        if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.max_norm is not None:
-            part.weight.data = part.weight.data.clone()

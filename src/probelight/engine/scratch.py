@@ -1,7 +1,8 @@
 """Scratch state: whatever is written to a model or a data set inside the block is undone at its end.
 
 Objects keep their identity, so closures, bound methods and compiled wrappers go on working. What changes is what they
-hold. Weights become detached views, other tensors become copies, and every container gets its contents back.
+hold. Weights become detached views whose writes are undone, other tensors become copies, and every container gets its
+contents back.
 """
 
 import dataclasses
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, Sampler
 
 from probelight.engine.randomness import GENERATORS, borrow_generator
+from probelight.engine.weights import restored_weights
 
 # A longer container is data, such as file names or a vocabulary. It is restored, but its items are not visited.
 LONGEST_VISITED = 2048
@@ -26,11 +28,13 @@ LONGEST_VISITED = 2048
 
 @contextmanager
 def scratch_state(roots: Iterable[Any], seed: int) -> Iterator[None]:
+    roots = list(roots)
     with ExitStack() as undo:
         scratch = _Scratch(seed, undo)
         for root in roots:
             scratch.enter(root, in_model=False)
-        yield
+        with restored_weights([*roots, *(value for _, value in scratch.seen.values())]):
+            yield
 
 
 class _Scratch:
