@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from probelight import ExplanationMonitor, ProbelightWarning, explain
 from probelight.render import lettering
+from probelight.render.charts import switching_curves
 from probelight.render.thinning import Thinned
 from tests.support.logs import picture
 from tests.support.training import Classifier, Model, fit, gradient, loader, small_cnn, validate
@@ -123,10 +124,16 @@ def test_a_thinned_history_is_bounded_and_keeps_both_ends(count):
     assert min(count, 7) <= len(history.items) <= 12
 
 
-def test_japanese_is_drawn_with_a_system_font():
-    def drawn(text):
-        return np.asarray(lettering.font_for(text).getmask(text)).tobytes()
+def caption(text):
+    return np.asarray(lettering.font_for(text).getmask(text)).tobytes()
 
+
+def legend(text):
+    return switching_curves("", "deleted", {text: torch.ones(2)}, torch.zeros(2)).tobytes()
+
+
+@pytest.mark.parametrize("drawn", [caption, legend])
+def test_japanese_is_drawn_with_a_system_font(drawn):
     if lettering.font_for("猫").path == lettering.font_for("cat").path:
         pytest.skip("this system has no Japanese font")
     assert drawn("猫") != drawn("犬")  # missing glyphs would be the same box

@@ -31,11 +31,10 @@ def as_image(axes: Any) -> Image.Image:
 def switching_curves(title: str, action: str, curves: Mapping[str, Tensor], control: Tensor) -> Image.Image:
     axes = new_axes(title)
     shares = np.linspace(0, 1, len(control))
-    for name, curve in curves.items():
-        axes.plot(shares, curve, label=f" {name}", linewidth=2.5)  # a label that starts with "_" would be hidden
-    axes.plot(shares, control, "--", color="grey", label=" random order", linewidth=2.5)
+    entries = [(axes.plot(shares, curve, linewidth=2.5)[0], name) for name, curve in curves.items()]
+    entries.append((axes.plot(shares, control, "--", color="grey", linewidth=2.5)[0], "random order"))
     axes.set(xlabel=f"share of the input {action}, most attributed first", ylabel="mean probability (or score)")
-    axes.legend(frameon=False)
+    _legend(axes, entries, "best")
     return as_image(axes)
 
 
@@ -43,7 +42,6 @@ def embedding_map(
     title: str, points: Tensor, classes: Tensor | None, mistaken: Tensor | None, name: Callable[[Tensor], str]
 ) -> Image.Image:
     from matplotlib import colormaps
-    from matplotlib.font_manager import FontProperties
 
     axes = new_axes(title, (7.2, 5.4))
     axes.set(xticks=[], yticks=[], aspect="equal", adjustable="datalim")
@@ -60,13 +58,15 @@ def embedding_map(
     if mistaken is not None and mistaken.any():
         entries.append((axes.scatter(*points[mistaken].T, s=34, marker="x", color="black", linewidths=0.8), "mistake"))
     if entries:
-        legend = axes.figure.legend(
-            [dots for dots, _ in entries], ["-"] * len(entries), loc="outside right upper", frameon=False
-        )
-        for text, (_, words) in zip(legend.get_texts(), entries, strict=True):
-            text.set(
-                text=words,
-                parse_math=False,
-                fontproperties=FontProperties(fname=str(lettering.font_for(words).path), size=10),
-            )
+        _legend(axes.figure, entries, "outside right upper")
     return as_image(axes)
+
+
+def _legend(owner: Any, entries: list[tuple[Any, str]], place: str) -> None:
+    """The words are set afterwards: matplotlib would hide those that start with "_", and read "$" as a formula."""
+    from matplotlib.font_manager import FontProperties
+
+    legend = owner.legend([mark for mark, _ in entries], ["-"] * len(entries), loc=place, frameon=False)
+    for text, (_, words) in zip(legend.get_texts(), entries, strict=True):
+        font = FontProperties(fname=str(lettering.font_for(words).path), size=10)
+        text.set(text=words, parse_math=False, fontproperties=font)
