@@ -7,7 +7,7 @@ import numpy as np
 import shap
 import torch
 
-from benchmarks.measuring import at_error, print_table, relative_error, timed
+from benchmarks.measuring import at_error, medians, print_table, relative_error
 from benchmarks.subjects import digit_reader
 from probelight import explain
 from probelight.methods import KernelSHAP
@@ -61,11 +61,9 @@ def main(device):
     exact = with_shap(2**12).float()
     assert relative_error(ours(2**12), exact) < 1e-3
     contenders, rows = {"probelight": ours, "shap": with_shap, "Captum": with_captum}, []
+    timings = [medians({name: partial(work, budget) for name, work in contenders.items()}, 9) for budget in BUDGETS]
     for name, work in contenders.items():
-        work(32)
-        runs = [[timed(partial(work, budget, seed)) for seed in range(3)] for budget in BUDGETS]
-        errors = [np.mean([relative_error(values, exact) for values, _ in repeats]) for repeats in runs]
-        seconds = [np.median([time for _, time in repeats]) for repeats in runs]
-        rows.append([name, *errors, at_error(TARGET_ERROR, errors, seconds)])
+        errors = [np.mean([relative_error(work(budget, seed), exact) for seed in range(3)]) for budget in BUDGETS]
+        rows.append([name, *errors, at_error(TARGET_ERROR, errors, [seconds[name] for seconds in timings])])
     header = ["Error at passes", *BUDGETS, f"Seconds to {TARGET_ERROR}", "Ratio"]
     print_table(header, [[*row, row[-1] / rows[0][-1]] for row in rows])

@@ -1,6 +1,7 @@
 """Two DDP ranks against one, with one CPU thread each: the default callback, ResNet-18 at 128 px"""
 
 import os
+import statistics
 import tempfile
 
 import torch
@@ -21,11 +22,12 @@ class OneThread(Classifier):
 def main(device):
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     cpu = torch.device("cpu")
-    data, seconds = DataLoader(TensorDataset(*labelled_photos(resnet18(cpu), 32, 128, cpu)), 2), {}
-    for count in (1, 2):
+    data, seconds = DataLoader(TensorDataset(*labelled_photos(resnet18(cpu), 32, 128, cpu)), 2), {1: [], 2: []}
+    for count in (1, 2) * 5:
         with tempfile.TemporaryDirectory() as folder:
             options = {"strategy": "ddp_spawn", "devices": count, "limit_train_batches": 1, "limit_val_batches": 1}
             running = trainer(ExplanationMonitor(), logger=TensorBoardLogger(folder), **options)
             running.fit(OneThread(resnet18(cpu)), data, data)
-        seconds[count] = float(running.callback_metrics["xai/seconds"])
-    print_table(["One rank, s", "Two ranks, s", "Ratio"], [[seconds[1], seconds[2], seconds[1] / seconds[2]]])
+        seconds[count].append(float(running.callback_metrics["xai/seconds"]))
+    one, two = map(statistics.median, seconds.values())
+    print_table(["One rank, s", "Two ranks, s", "Ratio"], [[one, two, one / two]])

@@ -27,8 +27,8 @@ class Clock(pl.Callback):
 
 def main(device):
     images, labels = (tensor.cpu() for tensor in labelled_photos(resnet18(device), 96, 224, device))
-    data, steps = DataLoader(TensorDataset(images, labels), BATCH), defaultdict(list)
-    for name in ("without", "with", "without"):
+    data, steps, costs = DataLoader(TensorDataset(images, labels), BATCH), defaultdict(list), []
+    for name in ("without", "with") * 3:
         clock, callbacks = Clock(), [ExplanationMonitor()] * (name == "with")
         with tempfile.TemporaryDirectory() as folder:
             running = trainer(
@@ -42,9 +42,9 @@ def main(device):
             running.fit(Classifier(resnet18(device).train()), data, data)
         steps[name] += [later - earlier for earlier, later in zip(clock.starts[1:], clock.starts[2:], strict=False)]
         if callbacks:
-            cost = float(running.callback_metrics["xai/seconds"])
+            costs.append(float(running.callback_metrics["xai/seconds"]))
     plain, watched = (statistics.median(steps[name]) for name in ("without", "with"))
-    epoch = plain * 50_000 / BATCH
+    epoch, cost = plain * 50_000 / BATCH, statistics.median(costs)
     print_table(
         ["Step without, s", "Step with, s", "Epoch, s", "Callback, s", "Share of the epoch"],
         [[plain, watched, round(epoch), cost, f"{cost / epoch:.2%}"]],
