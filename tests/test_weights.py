@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from probelight import explain
 from probelight.engine.isolation import isolated
+from probelight.engine.weights import SMALL
 
 WRITES = {
     "method": lambda weight: weight.mul_(2),
@@ -30,6 +31,11 @@ WRITES = {
     "running mean": lambda weight: F.batch_norm(torch.ones(2, 4), weight.data[0], weight.data[1], training=True),
     "assignment": lambda weight: setattr(weight, "data", weight.data + 1),
 }
+
+
+@pytest.fixture(autouse=True, params=[0, SMALL], ids=["watched", "saved at once"])
+def small(request, monkeypatch):
+    monkeypatch.setattr("probelight.engine.weights.SMALL", request.param)
 
 
 def linear():
@@ -113,10 +119,11 @@ def test_what_torchscript_writes_is_undone():
     assert torch.equal(model[0].weight, torch.ones(4, 2))
 
 
-def test_weights_that_are_only_read_are_not_copied(monkeypatch):
+def test_large_weights_that_are_only_read_are_not_copied(monkeypatch):
     copied = []
     monkeypatch.setattr("probelight.engine.weights._put_back", lambda _, saved: copied.append(saved.nbytes))
     model = nn.Sequential(linear(), nn.ReLU(inplace=True))
+    model.large = nn.Parameter(torch.zeros(SMALL))
     model.sparse = nn.Parameter(torch.eye(2).to_sparse())
     with isolated(model):
         model.requires_grad_(False)(torch.ones(2, 4))

@@ -16,6 +16,7 @@ from torch import distributed
 from torch.distributed.fsdp import fully_shard
 
 from probelight import ExplanationMonitor, ProbelightWarning
+from probelight.engine import weights
 from probelight.methods import Saliency
 from tests.support.identity import all_callbacks, state_of
 from tests.support.training import Classifier, Images, Runs, Stream, fit, loader
@@ -108,6 +109,7 @@ class SetUpFirst(pl.Callback):
         self.witness = witness
 
     def setup(self, trainer, module, stage):
+        weights.SMALL = 0  # as for a model of real size
         warnings.simplefilter("always", ProbelightWarning)
         warnings.showwarning = self.witness.note
 

@@ -4,6 +4,7 @@ import csv
 import random
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -33,6 +34,7 @@ def all_callbacks(without=ATTENTION, **options):
     return [ExplanationMonitor(every_method(without), probe=4, **options), *others]
 
 
+@patch("probelight.engine.weights.SMALL", 0)  # as for a model of real size
 def outcome(build, callbacks=(), **options):
     seed_everything(0, verbose=False)
     torch.compiler.reset()

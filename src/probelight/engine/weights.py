@@ -11,6 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from probelight.engine import trees
 
+# Weights of up to this many bytes in all are saved at once, which costs less than watching every operation.
+SMALL = 2**20
+
 # These write to their first argument, or hand out its memory, though their names do not end in a single "_".
 _WRITERS = {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__", "numpy", "__array__"}
 
@@ -25,6 +28,8 @@ def restored_weights(held: list[Any]) -> Iterator[None]:
     with ExitStack() as undo:
         saver = _Saver([*weights, *scripted], undo)
         saver.save(scripted)
+        if sum(memory.nbytes() for memory in saver.unsaved) <= SMALL:
+            saver.save(weights)
         with saver if saver.unsaved else nullcontext():
             yield
 
