@@ -10,6 +10,7 @@ import torch
 from benchmarks.measuring import at_error, medians, print_table, relative_error
 from benchmarks.subjects import digit_reader
 from probelight import explain
+from probelight.engine.coalitions import design
 from probelight.methods import KernelSHAP
 
 BUDGETS = [32, 64, 128, 256, 512, 1024, 2048]
@@ -24,6 +25,7 @@ def main(device):
         return torch.stack([values[..., groups == number].sum((1, 2)) for number in range(12)], 1).cpu()
 
     def ours(budget, seed=0):
+        design.cache_clear()  # choosing the coalitions counts, as drawing them does for the peers
         return by_group(
             explain(model, images, KernelSHAP(budget, groups), target=labels, seed=seed)["kernel_shap"].values
         )
