@@ -33,9 +33,15 @@ def values_of(model, method, inputs=IMAGES, **options):
     return found.values
 
 
+def without_max_pool():
+    """Through a max pool, Captum's DeepLIFT values do not sum up."""
+    model = separate_relus()
+    model[2], model[4] = nn.AvgPool2d(2), nn.Tanh()
+    return model
+
+
 def test_deeplift_and_deep_shap_match_captum():
-    model, baselines = separate_relus(), torch.randn(4, 3, 10, 12).double()
-    model[2], model[4] = nn.AvgPool2d(2), nn.Tanh()  # through this max pool, Captum's values do not sum up
+    model, baselines = without_max_pool(), torch.randn(4, 3, 10, 12).double()
     expected = captum.attr.DeepLift(model).attribute(IMAGES, baselines[:1], 1).detach()
     assert_close(values_of(model, DeepLIFT(baselines[:1])), expected)
     expected = captum.attr.DeepLiftShap(model).attribute(IMAGES, baselines, 1).detach()
@@ -65,6 +71,20 @@ def test_near_its_baseline_deeplift_is_the_gradient(generated):
     step = 1e-7 * torch.randn_like(inputs[:1])
     expected = values_of(model, "saliency", inputs[:1])
     assert_close(values_of(model, DeepLIFT(inputs[:1] - step), inputs[:1]) / step, expected, atol=1e-5, rtol=1e-3)
+
+
+class Shifted(nn.Sequential):
+    def forward(self, x, shift):
+        return super().forward(x + shift)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_deeplift_keeps_each_samples_class_and_other_input_across_chunks(copies):
+    model = Shifted(*without_max_pool())
+    shifts, baseline, classes = IMAGES.flip(0) / 2, IMAGES[:1].flip(3), torch.tensor([1, 0, 2])
+    method = DeepLIFT(baseline.expand(copies, -1, -1, -1))
+    found = explain(model, (IMAGES, shifts), method, input=0, target=classes, chunk_size=2)["deeplift"]
+    assert_close(found.values, captum.attr.DeepLift(model).attribute(IMAGES, baseline, classes, shifts).detach())
 
 
 def test_deeplift_gives_a_products_shapley_values():
@@ -198,17 +218,18 @@ def test_torchscript_is_refused(method):
 
 
 @pytest.mark.parametrize(
-    ("method", "forwards"), [("guided_backprop", 2), ("deconvnet", 2), ("lrp", 4), ("deeplift", 3.2)]
+    ("method", "forwards"), [("guided_backprop", 2), ("deconvnet", 2), ("lrp", 4), ("deeplift", 2.1)]
 )
 def test_no_pass_is_made_twice(method, forwards):
     model, images = small_cnn().eval(), torch.randn(64, 3, 12, 10)
     assert flops(lambda: explain(model, images, method, chunk_size=8)) < (forwards + 0.1) * flops(lambda: model(images))
 
 
-def test_a_pass_under_rules_finds_the_same_predictions():
+@pytest.mark.parametrize("methods", [["lrp", "deconvnet"], ["deeplift"], ["deeplift", "deep_shap"]])
+def test_a_pass_under_rules_finds_the_same_predictions(methods):
     model, images = small_cnn().eval(), 10 * torch.randn(9, 3, 12, 10)
     confidence, prediction = model(images).detach().softmax(1).max(1)
-    for found in explain(model, images, ["lrp", "deconvnet"], chunk_size=4).values():
+    for found in explain(model, images, methods, chunk_size=4).values():
         assert_close((found.prediction, found.target, found.confidence), (prediction, prediction, confidence))
 
 

@@ -41,6 +41,11 @@ class Objective:
     label_path: Path | None
     target: str | Tensor | Callable[[Any, Any], Tensor]  # a tensor holds a class for each sample of the probe
 
+    @property
+    def linear_in_logits(self) -> bool:
+        """Whether the score only picks and adds logits, as that of every task but detection does."""
+        return self.readout is not None and not callable(self.target)
+
     @torch.no_grad()
     def read(self, output: Any, squashes: list[Squash], call: Call, samples: list[int], positions: Tensor) -> Outcome:
         """`output` is that of the `samples` of `call`, which stand at `positions` in the probe."""

@@ -92,7 +92,7 @@ class Passes:
         return self.shared.input_gradient
 
     def own_pass(
-        self, new_watcher: Callable[[], Watcher], memory: int = 1
+        self, watcher_for: Callable[[slice], Watcher], memory: int = 1
     ) -> Iterator[tuple[slice, Tensor, Tensor, Watcher]]:
         """A differentiable pass over the unchanged samples, as the rows, inputs, scores and watcher of each chunk.
 
@@ -100,8 +100,8 @@ class Passes:
         """
         parts = []
         for rows, _ in self.blocks(memory=memory):
-            inputs = self.inputs[rows].detach().requires_grad_()
-            with self.lean(), new_watcher() as watcher:
+            inputs, watcher = self.inputs[rows].detach().requires_grad_(), watcher_for(rows)
+            with self.lean(), watcher:
                 outcome, scores = self._read(rows, inputs)
             parts.append(SharedPass(outcome, widened(scores.detach())))
             yield rows, inputs, scores, watcher

@@ -39,7 +39,7 @@ class AttentionMethod(Method):
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         named = find_module(passes.call.module, self.layer) if isinstance(self.layer, str) else None
         with calls_under_way(named) as running:
-            chunks = passes.own_pass(lambda: AttentionRecorder(running))
+            chunks = passes.own_pass(lambda _: AttentionRecorder(running))
             found = (self._read(passes, rows, scores, recorder) for rows, _, scores, recorder in chunks)
             per_token = torch.cat(list(map(self.combine, found)))
         tokens: Arrangement | None = needs.own.arrangement((TRACED, per_token.shape[2], 1))

@@ -29,9 +29,14 @@ class DeepLIFT(BaselineMethod):
 
     default_name = "deeplift"
 
+    def needs(self, survey: Survey) -> Needs:
+        survey.require_gradient()
+        one_baseline = not self.real_baselines if self.baselines is None else len(self.baselines) == 1
+        return Needs(own_pass=one_baseline and survey.plan.objective.linear_in_logits)
+
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         baselines, values = self.baselines_in(passes), widened(torch.zeros_like(passes.inputs))
-        for rows, draws, slopes in multipliers(passes, baselines):
+        for rows, draws, slopes in multipliers(passes, baselines, needs.own_pass):
             values[rows] += ((passes.inputs[rows] - baselines[draws, None]) * slopes).sum(0) / len(baselines)
         return passes.signed(values, completeness_error=completeness_error(passes, values, baselines))
 
@@ -108,7 +113,7 @@ def _gradient_under(
     passes: Passes, new_rules: Callable[[], Rewriter], check: Callable[..., None], memory: int = 1
 ) -> Tensor:
     gradients = []
-    for _, inputs, scores, rules in passes.own_pass(new_rules, memory):
+    for _, inputs, scores, rules in passes.own_pass(lambda _: new_rules(), memory):
         check(rules, scores)
         gradients += passes.backward(scores, [inputs])
     return torch.cat(gradients)

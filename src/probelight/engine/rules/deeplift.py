@@ -32,27 +32,54 @@ _OTHER_WAY = 'Its forward pass takes another way for the baseline than for the s
 
 
 Tape = list[tuple[str, list[Tensor]]]  # each operation that has a rule, with what it got
+Chunk = tuple[slice, slice, Tensor, Tensor, Rewriter]  # rows, baselines, inputs, scores and rules
 
 
-def multipliers(passes: Passes, baselines: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+def multipliers(passes: Passes, baselines: Tensor, own_pass: bool) -> Iterator[tuple[slice, slice, Tensor]]:
     """For each chunk its rows, its baselines, and what takes the place of `passes.gradients`.
 
-    Times the change in the input, these sum to the change in the score.
+    Times the change in the input, these sum to the change in the score. With `own_pass` there is one baseline, and
+    the pass over the samples stands for the shared one.
     """
-    tape: Tape = []
-    recorded, for_all = None, serves_all(passes)
-    # Samples and draws swap roles: the baselines stay while the samples go by, so one tape can serve many chunks.
-    for draws, rows in passes.blocks(len(passes), samples=len(baselines), memory=2):
-        inputs = passes.repeated(rows, draws).detach().requires_grad_()
-        wanted = (draws, inputs.shape, None if for_all else rows)  # all that the tape depends on
-        if wanted != recorded:
-            tape, recorded = [], wanted
-            with passes.lean(), DeepLiftRules(tape, recording=True):
-                passes.scores(baselines[draws, None].expand_as(inputs).detach().requires_grad_(), rows)
-        with passes.lean(), DeepLiftRules(tape, recording=False) as rules:
-            scores = passes.scores(inputs, rows)
+    tapes = _Tapes(passes, baselines)
+    for rows, draws, inputs, scores, rules in tapes.from_one() if own_pass else tapes.from_each():
         rules.require_rules(scores, '"integrated_gradients" or "shap"')
         yield rows, draws, passes.backward(scores, [inputs])[0]
+
+
+class _Tapes:
+    """Passes over the samples, each paired with one over its baselines. The latest tape is kept for the next chunk."""
+
+    def __init__(self, passes: Passes, baselines: Tensor) -> None:
+        self.passes, self.baselines, self.for_all = passes, baselines, serves_all(passes)
+        self.tape: Tape = []
+        self.recorded: object = None
+
+    def from_one(self) -> Iterator[Chunk]:
+        only = slice(0, 1)
+        for rows, inputs, scores, rules in self.passes.own_pass(partial(self._rules, only), memory=2):
+            yield rows, only, inputs, scores, rules
+
+    def from_each(self) -> Iterator[Chunk]:
+        # Samples and draws swap roles: the baselines stay while the samples go by, so one tape can serve many chunks.
+        for draws, rows in self.passes.blocks(len(self.passes), samples=len(self.baselines), memory=2):
+            inputs, rules = self.passes.repeated(rows, draws).detach().requires_grad_(), self._rules(draws, rows)
+            with self.passes.lean(), rules:
+                scores = self.passes.scores(inputs, rows)
+            yield rows, draws, inputs, scores, rules
+
+    def _rules(self, draws: slice, rows: slice) -> "DeepLiftRules":
+        passes = self.passes
+        inputs = self.baselines[draws, None].expand_as(passes.repeated(rows, draws))
+        wanted = (draws, inputs.shape, None if self.for_all else rows)  # all that the tape depends on
+        if wanted != self.recorded:
+            self.tape.clear()  # the last chunk's rules still hold it
+            self.recorded = wanted
+            # A linear score adds nothing to the tape, so the classes need not be known yet.
+            run = passes.logits_of if passes.plan.objective.linear_in_logits else passes.scores_of
+            with passes.lean(), DeepLiftRules(self.tape, recording=True):
+                run(inputs.flatten(0, 1).detach().requires_grad_(), passes.samples_in(rows, len(inputs)))
+        return DeepLiftRules(self.tape, recording=False)
 
 
 class DeepLiftRules(Rewriter):
