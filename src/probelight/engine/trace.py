@@ -96,7 +96,7 @@ def trace(call: Call, feed: Feed) -> Trace:
     try:
         return _trace(call, feed, ignore_detach=True)
     except RuntimeError:
-        return plain  # the model leaves torch, as in `x.detach().numpy()`
+        return plain  # the model needs its `detach()`, as for an `out=` argument
 
 
 def first_activation(output: Any) -> tuple[trees.Path, Tensor] | None:

@@ -103,6 +103,8 @@ class ScoreKeeper(Interceptor):
                 return None
             if name == "detach" and self.ignore_detach:
                 return operation.args[0]
+            if name in ("numpy", "array"):  # refused with autograd on, which is our doing and not the model's
+                return operation.on(operation.input.detach())
             if torch.is_inference_mode_enabled():
                 with torch.inference_mode(False), torch.enable_grad():
                     return self.intercept(operation)
