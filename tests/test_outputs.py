@@ -1,14 +1,19 @@
 """Which number is explained."""
 
+import math
+
+import numpy as np
 import pytest
 import torch
 import torchvision
+import transformers as hf
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 from transformers.modeling_outputs import ImageClassifierOutput
 
 from probelight import ExplanationMonitor, Probe, ProbelightError, ProbelightWarning, explain
+from tests.support.photos import normalised, photo_crops
 from tests.support.training import Model, gradient, loader, module_with, small_cnn, validate
 
 IMAGES = torch.randn(4, 3, 8, 12, generator=torch.Generator().manual_seed(0))
@@ -45,6 +50,8 @@ ENDINGS = {
     "features first": lambda z, h: (h, z),
     "loss first": lambda z, h: (z.sum(), z, None),
     "with probabilities": lambda z, h: [z.softmax(1), z, z.argmax(1)],
+    "loss in NumPy": lambda z, h: (torch.tensor(torch.no_grad()(lambda: (z * 2).numpy().sum())()), z),
+    "note in NumPy": lambda z, h: {"largest": np.asarray(h).max(), "logits": z},
     "mapping": lambda z, h: {"embedding": F.normalize(h), "logits": z},
     "model output": lambda z, h: ImageClassifierOutput(logits=z, hidden_states=(h,)),
 }
@@ -136,6 +143,55 @@ def test_without_masks_the_predicted_region_is_used():
     model.head.bias.data -= model(IMAGES).mean().detach()
     expected = gradient(lambda x: model(x).relu().sum((2, 3)), IMAGES, 0)
     assert_close(explain(model, IMAGES, target=1)["saliency"].values, expected)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv2d(3, 2, 5),
+        nn.Conv2d(3, 2, 1, stride=(1, 4)),
+        nn.Sequential(nn.Conv2d(3, 2, 1), nn.Upsample((5, 5))),
+        nn.Sequential(nn.Flatten(), nn.Linear(288, 2 * 3 * 4), nn.Unflatten(1, (2, 3, 4))),
+    ],
+    ids=["cropped", "uneven strides", "resized", "dense"],
+)
+def test_a_mask_may_have_another_size_than_the_input(layer):
+    def over_its_region(x):
+        logits = layer(x)
+        region = logits.argmax(1) == 1
+        return (logits * (region | ~region.flatten(1).any(1)[:, None, None])[:, None]).sum((2, 3))
+
+    assert_close(explain(layer, IMAGES, "saliency", target=1)["saliency"].values, gradient(over_its_region, IMAGES, 1))
+
+
+@pytest.mark.parametrize("shape", [(10, 9), (17, 2), (8, 12, 3)], ids=["queries", "keypoints", "classes last"])
+def test_axes_that_are_not_the_inputs_make_a_mask_only_if_declared(shape):
+    model = Ending(lambda z, h: z.view(-1, *shape), outputs=math.prod(shape))
+    with pytest.raises(ProbelightError, match=rf"shape \(batch, {shape[0]}, {shape[1]}.*`target=`"):
+        explain(model, IMAGES)
+    assert explain(model, IMAGES, target=1, task="segmentation")["saliency"].target.tolist() == [1] * 4
+
+
+def test_as_many_steps_as_classes_are_not_taken_for_a_mask():
+    with pytest.raises(ProbelightError, match=r"shape \(batch, 8, 8\).*`target=`"):
+        explain(nn.Linear(12, 8), IMAGES[:, 0])
+
+
+@pytest.mark.slow
+def test_detr_asks_for_a_function_and_is_explained_by_it():
+    def best_query(output, batch=None):
+        return output.logits[..., :-1].amax((1, 2))
+
+    model = hf.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval()
+    photos = normalised(photo_crops(2, 160)[0])
+    labels = [{"class_labels": torch.tensor([1]), "boxes": torch.tensor([[0.5, 0.5, 0.2, 0.2]])}]
+    with pytest.raises(ProbelightError, match=r"shape \(batch, 100, 92\).*`target=`"):
+        explain(model, photos)
+    # Its loss matches boxes in NumPy, under `no_grad`.
+    module = module_with(lambda self, batch: self.net(batch, labels=labels * len(batch)), net=model)
+    found = validate(ExplanationMonitor("saliency", 2, target=best_query), module, loader(photos))["saliency"].values
+    expected = gradient(lambda x: best_query(model(x))[:, None], photos, 0)
+    assert (found - expected).norm() < 0.01 * expected.norm()
 
 
 def test_a_torchvision_detector_is_explained_by_its_best_detection():

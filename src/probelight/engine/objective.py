@@ -100,7 +100,7 @@ def find_objective(
     else:
         try:
             # A function may pick any output, so doubts about ours would only be noise.
-            readout = find_readout(trace, grid, options.output, Messages(silent=True) if callable(target) else messages)
+            readout = find_readout(trace, grid, options, Messages(silent=True) if callable(target) else messages)
         except UnreadableOutputError:
             if not callable(target):
                 raise

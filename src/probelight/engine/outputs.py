@@ -8,6 +8,7 @@ from torch import Tensor
 
 from probelight.engine import trees
 from probelight.engine.graph import node_of, only_source, operation_name, upstream
+from probelight.engine.options import Options
 from probelight.engine.trace import TRACED, Shape, Trace
 from probelight.engine.trees import Path
 from probelight.engine.watching import Squash
@@ -18,6 +19,7 @@ CUSTOM_SCORE = (
 )
 
 _LOGIT_NAMES = ("logits", "logit", "out", "output", "pred", "preds", "prediction", "predictions", "scores", "probs")
+_GRID_MAKERS = ("conv", "pool", "interpolate", "pixel_shuffle")
 # After these, a probability is still that probability, in another shape or on another scale.
 _RESHAPING = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Permute", "Transpose", "Alias", "Select"}
 KEEPS_ORDER = _RESHAPING | {"ToCopy", "Clone", "Log", "Exp", "Clamp", "ClampMin", "Add"}
@@ -53,8 +55,8 @@ def is_detection(output: Any) -> bool:
     )
 
 
-def find_readout(trace: Trace, input_grid: Shape, wanted: Hashable | None, messages: Messages) -> Readout:
-    path, scores = _choose_tensor(trace, wanted, messages)
+def find_readout(trace: Trace, input_grid: Shape, options: Options, messages: Messages) -> Readout:
+    path, scores = _choose_tensor(trace, options.output, messages)
     squash = _final_squash(scores, trace.squashes)
     if squash is not None:
         scores = _classes_second(trace.squashes[squash])
@@ -68,9 +70,29 @@ def find_readout(trace: Trace, input_grid: Shape, wanted: Hashable | None, messa
         shape = (scores[0].numel(),)
     elif len(shape) == len(input_grid) > 1:
         shape = (1, *shape)  # a mask without its channel axis
-    if len(shape) > 1 and (len(shape) != len(input_grid) + 1 or (len(shape) == 2 and shape[1:] != input_grid)):
-        raise UnreadableOutputError(f"it has shape (batch, {', '.join(map(str, shape))})")
+    if len(shape) > 1 and not _is_mask(shape, input_grid, trace, declared=options.task == "segmentation"):
+        raise UnreadableOutputError(
+            f"it has shape (batch, {', '.join(map(str, scores.shape[1:]))}), "
+            "which is neither one score for each class nor a mask over the input with its classes first"
+        )
     return Readout(path, squash, squash is not None and trace.squashes[squash].axis is None, shape)
+
+
+def _is_mask(shape: Shape, input_grid: Shape, trace: Trace, declared: bool) -> bool:
+    """Counting axes is not enough: queries by classes, or steps by letters, are as many as an image has."""
+    channels, grid = shape[0], shape[1:]
+    if len(grid) != len(input_grid):
+        return False
+    if declared:
+        return True
+    if len(grid) == 1:
+        return grid == input_grid and channels != grid[0]  # if they are as many, the classes may well be last
+    scales = [((cells - 1) / size, (cells + 1) / size) for cells, size in zip(grid, input_grid, strict=True)]
+    in_proportion = max(least for least, _ in scales) < min(most for _, most in scales)
+    return in_proportion or any(
+        op.output_shape[2:] == grid and any(word in op.name for word in _GRID_MAKERS)
+        for op in trace.recorder.operations
+    )
 
 
 def _choose_tensor(trace: Trace, wanted: Hashable | None, messages: Messages) -> tuple[Path, Tensor]:
