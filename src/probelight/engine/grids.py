@@ -29,17 +29,18 @@ class Arrangement:
         return tensor.unflatten(0, (-1, self.frames)).transpose(1, 2) if self.frames else tensor
 
 
+def makes_maps(operation: str) -> bool:
+    """Whether its output is known to be `(batch, channels, *grid)`."""
+    return operation in CONVOLUTIONS or "pool" in operation or operation.startswith(("interpolate", "conv_transpose"))
+
+
 class Grids:
     """The grids that the input is brought to in a pass: by convolution, pooling, resizing or merging patches."""
 
     def __init__(self, trace: Trace, layout: Layout) -> None:
         self.input_grid = layout.grid(trace.input)
         self.appended_tokens = trace.recorder.appended_tokens
-        self.maps = [  # known to have their channels first
-            op.output_shape[1:]
-            for op in trace.recorder.operations
-            if op.name in CONVOLUTIONS or "pool" in op.name or op.name.startswith(("interpolate", "conv_transpose"))
-        ]
+        self.maps = [op.output_shape[1:] for op in trace.recorder.operations if makes_maps(op.name)]
 
     def arrangement(self, shape: Shape) -> Arrangement | None:
         """None where a tensor of this shape has no grid."""

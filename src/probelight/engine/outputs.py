@@ -8,6 +8,7 @@ from torch import Tensor
 
 from probelight.engine import trees
 from probelight.engine.graph import node_of, only_source, operation_name, upstream
+from probelight.engine.grids import makes_maps
 from probelight.engine.options import Options
 from probelight.engine.trace import TRACED, Shape, Trace
 from probelight.engine.trees import Path
@@ -19,7 +20,6 @@ CUSTOM_SCORE = (
 )
 
 _LOGIT_NAMES = ("logits", "logit", "out", "output", "pred", "preds", "prediction", "predictions", "scores", "probs")
-_GRID_MAKERS = ("conv", "pool", "interpolate", "pixel_shuffle")
 # After these, a probability is still that probability, in another shape or on another scale.
 _RESHAPING = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Permute", "Transpose", "Alias", "Select"}
 KEEPS_ORDER = _RESHAPING | {"ToCopy", "Clone", "Log", "Exp", "Clamp", "ClampMin", "Add"}
@@ -90,7 +90,7 @@ def _is_mask(shape: Shape, input_grid: Shape, trace: Trace, declared: bool) -> b
     scales = [((cells - 1) / size, (cells + 1) / size) for cells, size in zip(grid, input_grid, strict=True)]
     in_proportion = max(least for least, _ in scales) < min(most for _, most in scales)
     return in_proportion or any(
-        op.output_shape[2:] == grid and any(word in op.name for word in _GRID_MAKERS)
+        op.output_shape[2:] == grid and (makes_maps(op.name) or op.name == "pixel_shuffle")
         for op in trace.recorder.operations
     )
 
