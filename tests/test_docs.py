@@ -25,11 +25,19 @@ def text_of(name):
     return PAGES[name].read_text()
 
 
-def blocks(name, language):
-    return re.findall(rf"```{language}\n(.*?)```", text_of(name), re.DOTALL)
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("code", [pytest.param(code, id=name) for name in PAGES for code in blocks(name, "python")])
+# Today's programs, and those of each release's manual.
+PROGRAMS = {
+    code: page.name
+    for page in [*ROOT.glob("tests/release/stored/*/manual.md"), *PAGES.values()]
+    for code in blocks(page, "python")
+}
+
+
+@pytest.mark.parametrize("code", PROGRAMS, ids=PROGRAMS.get)
 def test_code_runs(code, caplog):
     images, labels = Images()[::12]
     scope = {"Trainer": partial(pl.Trainer, max_epochs=1, accelerator="cpu"), "images": images, "labels": labels}
@@ -38,7 +46,7 @@ def test_code_runs(code, caplog):
 
 
 def test_the_hydra_form():
-    (form,) = blocks("options.md", "yaml")
+    (form,) = blocks(PAGES["options.md"], "yaml")
     assert validate(hydra.utils.instantiate(yaml.safe_load(form)))["shap"].index.tolist() == [3, 17, 42]
 
 
