@@ -8,13 +8,15 @@ from benchmarks.captum_callback import log_overlays
 from benchmarks.measuring import medians, print_table
 from benchmarks.subjects import labelled_photos, resnet18
 from probelight import explain
-from probelight.engine.layout import Layout
-from probelight.engine.tasks import Outcome
+from probelight.core.annotated import AnnotatedSamples
+from probelight.core.layout import Layout
+from probelight.core.moment import Moment
+from probelight.core.naming import Naming, Normalisation
+from probelight.core.outcome import Outcome
 from probelight.methods import GradientSHAP
-from probelight.render.scene import Naming, Normalisation, Scene
-from probelight.render.sheets import Sheets
-from probelight.writers.record import Picture, Record
-from probelight.writers.tensorboard import write_tensorboard
+from probelight.output.loggers.tensorboard import write_tensorboard
+from probelight.output.pictures.sheets import Sheets
+from probelight.output.record import Picture, Record
 from tests.support.photos import MEAN, STD
 
 
@@ -26,15 +28,19 @@ def main(device):
     }
     images, labels = images.cpu(), labels.cpu()
     outcome = Outcome(labels, labels, labels, maps["shap"].confidence, labels != labels)
-    scene = Scene(images, None, Layout("image", 1), outcome, None, Naming({}, normalisation=Normalisation(MEAN, STD)))
+    annotated = AnnotatedSamples(
+        images, None, Layout("image", 1), outcome, None, Naming({}, normalisation=Normalisation(MEAN, STD))
+    )
     with tempfile.TemporaryDirectory() as folder:
         logger = TensorBoardLogger(folder)
 
         def ours():
-            sheets = Sheets(scene, maps, "Epoch 1")
+            sheets = Sheets(annotated, maps, "Epoch 1")
             write_tensorboard(
                 logger,
-                Record(0, 0, "fit", pictures={name: Picture(sheets.heatmaps(name), photo=True) for name in maps}),
+                Record(
+                    Moment("fit", 0, 0), pictures={name: Picture(sheets.heatmaps(name), photo=True) for name in maps}
+                ),
             )
 
         def theirs():

@@ -10,8 +10,8 @@ import torch
 from benchmarks.measuring import at_error, medians, print_table, relative_error
 from benchmarks.subjects import digit_reader
 from probelight import explain
-from probelight.engine.coalitions import design
 from probelight.methods import KernelSHAP
+from probelight.methods.coalitions.design import design
 
 BUDGETS = [32, 64, 128, 256, 512, 1024, 2048]
 TARGET_ERROR = 0.1

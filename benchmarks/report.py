@@ -10,9 +10,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.measuring import print_table, timed
 from benchmarks.subjects import labelled_photos, resnet18
 from probelight import ExplanationMonitor, load_history
-from probelight.history.writing import Archive
-from probelight.messages import Messages
+from probelight.core.messages import Messages
+from probelight.core.moment import Moment
+from probelight.core.results import Results
 from probelight.methods import GradientSHAP
+from probelight.output.history.writing import HistoryWriter
 from tests.support.training import Classifier, validate
 
 
@@ -22,9 +24,13 @@ def main(device):
     with tempfile.TemporaryDirectory() as folder:
         monitor = ExplanationMonitor(["gradcam", "saliency", GradientSHAP(4)], save_dir=f"{folder}/one")
         maps = validate(monitor, Classifier(model), data, default_root_dir=folder)
-        (entry,), archive = load_history(f"{folder}/one"), Archive(f"{folder}/run", None, Messages())
+        (entry,), writer = load_history(f"{folder}/one"), HistoryWriter(f"{folder}/run", None, Messages())
         for epoch in range(100):
-            archive.save("fit", epoch, epoch, entry.metrics, {"": entry.scene("")}, maps)
+            writer.save(
+                Moment("fit", epoch, epoch),
+                entry.metrics,
+                {"": Results(attributions=maps, samples=entry.annotated(""))},
+            )
         command = [
             Path(sys.executable).with_name("probelight"),
             "report",

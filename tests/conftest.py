@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from probelight.render import lettering
+from probelight.output.pictures import lettering
 
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import probelight
-from probelight.callbacks.options import SharedOptions
+from probelight.lightning.options import SharedOptions
 from probelight.methods.registry import BY_NAME as METHODS
 from probelight.metrics.summary import BY_NAME as STATISTICS
 from probelight.views.registry import BY_NAME as VIEWS
@@ -23,6 +23,10 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 
 def text_of(name):
     return PAGES[name].read_text()
+
+
+def own_arguments(callback):
+    return inspect.signature(callback).parameters.keys() - SharedOptions.__annotations__
 
 
 def blocks(page, language):
@@ -62,13 +66,13 @@ def test_links_lead_somewhere(name):
         ("methods.md", METHODS),
         ("statistics.md", STATISTICS),
         ("representations.md", [kind.__name__ for kind in VIEWS.values()]),
-        ("representations.md", inspect.signature(probelight.RepresentationMonitor).parameters),
-        ("shortcuts.md", inspect.signature(probelight.ShortcutDetector).parameters),
-        ("options.md", [*inspect.signature(probelight.ExplanationMonitor).parameters, *SharedOptions.__annotations__]),
+        ("representations.md", own_arguments(probelight.RepresentationMonitor)),
+        ("shortcuts.md", own_arguments(probelight.ShortcutDetector)),
+        ("options.md", inspect.signature(probelight.ExplanationMonitor).parameters),
     ],
 )
 def test_everything_is_documented(page, names):
-    assert [name for name in names if f"`{name}" not in text_of(page) and name != "options"] == []
+    assert [name for name in names if f"`{name}" not in text_of(page)] == []
 
 
 def test_the_messages_of_troubleshooting_exist():

@@ -64,7 +64,7 @@ def test_a_wheel_and_a_git_url_install_and_run(tmp_path):
 
 
 def test_importing_loads_nothing_heavy_beyond_lightning():
-    code = "import sys, lightning, pytorch_lightning; before = set(sys.modules); import probelight"
+    code = "import sys, lightning, pytorch_lightning; before = set(sys.modules); from probelight import *"
     added = run(sys.executable, "-c", f"{code}; print(*{{name.split('.')[0] for name in set(sys.modules) - before}})")
     assert not {"matplotlib", "sklearn", "skimage", "cv2", "wandb", "captum", "tensorboard"} & set(added.split())
 
@@ -89,3 +89,9 @@ def test_a_missing_extra_gives_the_command_that_installs_it(module, use, command
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ProbelightError, match=f"`pip install {command}`"):
         use()
+
+
+def test_explain_and_the_history_import_no_lightning():
+    code = "import sys, torch; from probelight import explain, load_history"
+    code += "; explain(torch.nn.Linear(3, 2), torch.ones(2, 3)); print(*sys.modules)"
+    assert [name for name in run(sys.executable, "-c", code).split() if "lightning" in name] == []

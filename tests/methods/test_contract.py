@@ -6,10 +6,10 @@ from torch.testing import assert_close
 
 from probelight import ExplanationMonitor, ProbelightWarning, explain
 from probelight.methods.registry import BY_NAME, build_methods
+from tests.monitor.test_faults import everything_about
 from tests.support.methods import ATTENTION, every_method
 from tests.support.scenarios import small_transformer
 from tests.support.training import Classifier, small_cnn, validate
-from tests.test_faults import everything_about
 
 METHODS = {method.name: method for method in build_methods(every_method(without=[]))}
 IMAGES = torch.randn(5, 3, 12, 10, generator=torch.Generator().manual_seed(0), dtype=torch.float64)

@@ -11,8 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from probelight import ProbelightError, ProbelightWarning, explain
-from probelight.engine import coalitions
 from probelight.methods import LIME, KernelSHAP, Occlusion
+from probelight.methods.coalitions import design as coalitions
 from tests.methods.test_defaults import Function
 from tests.support.networks import networks, separate_relus
 from tests.support.photos import photo_crops

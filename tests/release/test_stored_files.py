@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from probelight import load_history
-from probelight.report.cli import main
+from probelight.output.report.cli import main
 from tests.release.training import train
 
 

@@ -16,7 +16,7 @@ from torch import distributed
 from torch.distributed.fsdp import fully_shard
 
 from probelight import ExplanationMonitor, ProbelightWarning
-from probelight.engine import weights
+from probelight.isolation import weights
 from probelight.methods import Saliency
 from tests.support.identity import all_callbacks, state_of
 from tests.support.training import Classifier, Images, Runs, Stream, fit, loader

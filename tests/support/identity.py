@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch._dynamo.utils import counters
 
 from probelight import ExplanationMonitor, RepresentationMonitor, ShortcutDetector
-from probelight.engine import trees
+from probelight.core import trees
 from probelight.metrics import Sensitivity
 from probelight.views import ClassImages, Concepts
 from tests.support.methods import ATTENTION, every_method
@@ -34,7 +34,7 @@ def all_callbacks(without=ATTENTION, **options):
     return [ExplanationMonitor(every_method(without), probe=4, **options), *others]
 
 
-@patch("probelight.engine.weights.SMALL", 0)  # as for a model of real size
+@patch("probelight.isolation.weights.SMALL", 0)  # as for a model of real size
 def outcome(build, callbacks=(), **options):
     seed_everything(0, verbose=False)
     torch.compiler.reset()

@@ -1,5 +1,7 @@
-"""Attribution methods. Each is its formula over the engine's passes."""
+"""Attribution methods. Each is a formula over `Passes`."""
 
+from probelight.execution.plan import Needs
+from probelight.isolation.randomness import private_generator
 from probelight.methods.adapters import Captum, FunctionMethod
 from probelight.methods.attention import Attention, AttentionRelevance, AttentionRollout
 from probelight.methods.backward_rules import LRP, Deconvnet, DeepLIFT, DeepSHAP, GuidedBackprop, GuidedGradCAM
@@ -35,9 +37,11 @@ __all__ = [
     "KernelSHAP",
     "LayerCAM",
     "Method",
+    "Needs",
     "Occlusion",
     "Saliency",
     "ScoreCAM",
     "SmoothGrad",
     "XGradCAM",
+    "private_generator",
 ]

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probelight.engine import trees
-from probelight.engine.attribution import Attribution
-from probelight.engine.layers import find_module
-from probelight.engine.passes import Passes
-from probelight.engine.plan import Needs, Survey
-from probelight.engine.randomness import borrowed_randomness
-from probelight.engine.rows import widened
-from probelight.messages import ArgumentError
+from probelight.core import trees
+from probelight.core.attribution import Attribution
+from probelight.core.messages import ArgumentError
+from probelight.core.rows import widened
+from probelight.execution.passes import Passes
+from probelight.execution.plan import Needs, TracedModel
+from probelight.inspection.layers import find_module
+from probelight.isolation.randomness import borrowed_randomness
 from probelight.methods.base import Method
 
 Score = Callable[[Tensor], Tensor]
@@ -25,7 +25,7 @@ Score = Callable[[Tensor], Tensor]
 class OneAtATime(Method):
     """Foreign code gets one sample and the same random draws each time, so a map never depends on other samples."""
 
-    def needs(self, survey: Survey) -> Needs:
+    def needs(self, traced: TracedModel) -> Needs:
         return Needs()
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
@@ -44,13 +44,13 @@ class OneAtATime(Method):
 
     def present(self, passes: Passes, needs: Needs, values: Tensor) -> Attribution:
         if values.shape == passes.inputs.shape:
-            return passes.signed(values)
+            return passes.heatmaps.signed(values)
         if values.ndim != len(passes.layout.grid(passes.inputs)) + 1 or len(values) != len(passes):
             raise ArgumentError(
                 f"{self.name} returned shape {tuple(values.shape[1:])} for a sample. Return values shaped like the "
                 f"input, {tuple(passes.inputs.shape[1:])}, or a map over its grid, each with a batch axis."
             )
-        stretched = passes.on_input_grid(values)
+        stretched = passes.heatmaps.on_input_grid(values)
         return Attribution(values, stretched.abs(), stretched)
 
 
@@ -98,8 +98,8 @@ class Captum(OneAtATime):
         if self.layer is not None:
             find_module(module, self.layer)
 
-    def needs(self, survey: Survey) -> Needs:
-        return Needs(layer=survey.layer(self.layer)) if self._takes_layer else Needs()
+    def needs(self, traced: TracedModel) -> Needs:
+        return Needs(layer=traced.layer(self.layer)) if self._takes_layer else Needs()
 
     def explain(self, score: nn.Module, inputs: Tensor, needs: Needs) -> Tensor:
         layers = [] if needs.layer is None else [score.get_submodule(f"model.{needs.layer.path}")]

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from probelight.engine.attention import AttentionRecorder, by_head, calls_under_way, rows_read
-from probelight.engine.attribution import Attribution
-from probelight.engine.graph import node_of, upstream
-from probelight.engine.grids import Arrangement, Grids
-from probelight.engine.layers import find_module
-from probelight.engine.passes import Passes
-from probelight.engine.plan import Needs, Survey
-from probelight.engine.rows import widened
-from probelight.engine.trace import TRACED
-from probelight.messages import ArgumentError, NotApplicableError, require_count
+from probelight.core.attribution import Attribution
+from probelight.core.messages import ArgumentError, NotApplicableError, require_count
+from probelight.core.rows import widened
+from probelight.execution.attention import AttentionRecorder, by_head, calls_under_way, rows_read
+from probelight.execution.passes import Passes
+from probelight.execution.plan import Needs, TracedModel
+from probelight.inspection.graph import node_of, upstream
+from probelight.inspection.grids import Arrangement, Grids
+from probelight.inspection.layers import find_module
+from probelight.inspection.trace import TRACED
 from probelight.methods.base import Method
 
 
@@ -32,9 +32,9 @@ class AttentionMethod(Method):
     uses_gradient = False
     layer: int | str | None = None
 
-    def needs(self, survey: Survey) -> Needs:
-        survey.require_gradient()
-        return Needs(own_pass=True, own=Grids(survey.trace, survey.plan.layout))
+    def needs(self, traced: TracedModel) -> Needs:
+        traced.require_gradient()
+        return Needs(own_pass=True, own=Grids(traced.trace, traced.plan.layout))
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         named = find_module(passes.call.module, self.layer) if isinstance(self.layer, str) else None
@@ -54,7 +54,7 @@ class AttentionMethod(Method):
         raise NotImplementedError
 
     def present(self, passes: Passes, maps: Tensor) -> Attribution:
-        return Attribution(maps[:, 0], passes.on_input_grid(maps[:, 0]))
+        return Attribution(maps[:, 0], passes.heatmaps.on_input_grid(maps[:, 0]))
 
     def _read(self, passes: Passes, rows: slice, scores: Tensor, recorder: AttentionRecorder) -> AttentionPass:
         leading, samples = upstream([node_of(scores)]), len(scores)
@@ -63,7 +63,7 @@ class AttentionMethod(Method):
             raise NotApplicableError('No attention lies between its input and the score. Use "gradcam" or "saliency".')
         tensors = [weights.tensor for weights in found]
         read = rows_read(scores, tensors[-1], samples, None if passes.mask is None else passes.mask[rows])
-        gradients = passes.backward(scores, tensors) if self.uses_gradient else []
+        gradients = passes.runner.backward(scores, tensors) if self.uses_gradient else []
         # A layer that attends within windows has more than one matrix for a sample and head.
         layers = [
             widened(by_head(x.detach(), samples)) if x.ndim == 3 or x.shape[:-3] == (samples,) else x[:0]
@@ -104,7 +104,9 @@ class Attention(AttentionMethod):
     def present(self, passes: Passes, maps: Tensor) -> Attribution:
         if self.head is not None and self.head >= maps.shape[1]:
             raise ArgumentError(f"`head={self.head}` is out of range: the layer has {maps.shape[1]} heads, from 0.")
-        return Attribution(maps, passes.on_input_grid(maps.mean(1) if self.head is None else maps[:, self.head]))
+        return Attribution(
+            maps, passes.heatmaps.on_input_grid(maps.mean(1) if self.head is None else maps[:, self.head])
+        )
 
 
 class AttentionRollout(AttentionMethod):

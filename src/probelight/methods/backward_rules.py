@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from probelight.engine.attribution import Attribution
-from probelight.engine.passes import Passes
-from probelight.engine.plan import Needs, Survey
-from probelight.engine.rows import widened
-from probelight.engine.rules.deeplift import multipliers
-from probelight.engine.rules.guided import PositiveGradients
-from probelight.engine.rules.lrp import RULES, LrpRules, Sharing
-from probelight.engine.rules.rewriting import Rewriter
-from probelight.engine.sampling import completeness_error, gap
-from probelight.messages import NotApplicableError, require_size, unknown
+from probelight.core.attribution import Attribution
+from probelight.core.messages import NotApplicableError, require_size, unknown
+from probelight.core.rows import widened
+from probelight.execution.passes import Passes
+from probelight.execution.plan import Needs, TracedModel
+from probelight.execution.rules.deeplift import multipliers
+from probelight.execution.rules.guided import PositiveGradients
+from probelight.execution.rules.lrp import RULES, LrpRules, Sharing
+from probelight.execution.rules.rewriting import Rewriter
+from probelight.execution.sampling import completeness_error, gap
 from probelight.methods.base import Method
 from probelight.methods.cam import GradCAM
 from probelight.methods.paths import BaselineMethod
@@ -29,16 +29,16 @@ class DeepLIFT(BaselineMethod):
 
     default_name = "deeplift"
 
-    def needs(self, survey: Survey) -> Needs:
-        survey.require_gradient()
+    def needs(self, traced: TracedModel) -> Needs:
+        traced.require_gradient()
         one_baseline = not self.real_baselines if self.baselines is None else len(self.baselines) == 1
-        return Needs(own_pass=one_baseline and survey.plan.objective.linear_in_logits)
+        return Needs(own_pass=one_baseline and traced.plan.objective.linear_in_logits)
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         baselines, values = self.baselines_in(passes), widened(torch.zeros_like(passes.inputs))
         for rows, draws, slopes in multipliers(passes, baselines, needs.own_pass):
             values[rows] += ((passes.inputs[rows] - baselines[draws, None]) * slopes).sum(0) / len(baselines)
-        return passes.signed(values, completeness_error=completeness_error(passes, values, baselines))
+        return passes.heatmaps.signed(values, completeness_error=completeness_error(passes, values, baselines))
 
 
 class DeepSHAP(DeepLIFT):
@@ -51,8 +51,8 @@ class DeepSHAP(DeepLIFT):
 class RuleMethod(Method):
     """One pass over the unchanged samples, under its own rules."""
 
-    def needs(self, survey: Survey) -> Needs:
-        survey.require_gradient()
+    def needs(self, traced: TracedModel) -> Needs:
+        traced.require_gradient()
         return Needs(own_pass=True)
 
 
@@ -77,7 +77,7 @@ class LRP(RuleMethod):
             rules.require_rules(scores, '"deeplift", which has rules for products, softmax and norms')
 
         values = passes.inputs * _gradient_under(passes, lambda: LrpRules(self.sharing), check, memory=2)
-        return passes.signed(values, completeness_error=gap(values, passes.shared.score))
+        return passes.heatmaps.signed(values, completeness_error=gap(values, passes.shared.score))
 
 
 class GuidedBackprop(RuleMethod):
@@ -86,7 +86,7 @@ class GuidedBackprop(RuleMethod):
     default_name = "guided_backprop"
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
-        return passes.unsigned(_positive_gradient(passes, self.name, times_slope=True))
+        return passes.heatmaps.unsigned(_positive_gradient(passes, self.name, times_slope=True))
 
 
 class Deconvnet(RuleMethod):
@@ -95,7 +95,7 @@ class Deconvnet(RuleMethod):
     default_name = "deconvnet"
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
-        return passes.unsigned(_positive_gradient(passes, self.name, times_slope=False))
+        return passes.heatmaps.unsigned(_positive_gradient(passes, self.name, times_slope=False))
 
 
 class GuidedGradCAM(GradCAM):
@@ -106,7 +106,9 @@ class GuidedGradCAM(GradCAM):
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         cam = super().attribute(passes, needs)
         guided = _positive_gradient(passes, self.name, times_slope=True)
-        return replace(passes.unsigned(guided * passes.layout.like_input(cam.heatmap[:, None])), layer=cam.layer)
+        return replace(
+            passes.heatmaps.unsigned(guided * passes.layout.like_input(cam.heatmap[:, None])), layer=cam.layer
+        )
 
 
 def _gradient_under(
@@ -115,7 +117,7 @@ def _gradient_under(
     gradients = []
     for _, inputs, scores, rules in passes.own_pass(lambda _: new_rules(), memory):
         check(rules, scores)
-        gradients += passes.backward(scores, [inputs])
+        gradients += passes.runner.backward(scores, [inputs])
     return torch.cat(gradients)
 
 

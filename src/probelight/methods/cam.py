@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from probelight.engine.attribution import Attribution
-from probelight.engine.graph import is_linear, node_of, operation_name, upstream
-from probelight.engine.layers import Layer, find_module
-from probelight.engine.passes import Passes
-from probelight.engine.plan import Needs, Survey
-from probelight.messages import ArgumentError, NotApplicableError
+from probelight.core.attribution import Attribution
+from probelight.core.messages import ArgumentError, NotApplicableError
+from probelight.execution.passes import Passes
+from probelight.execution.plan import Needs, TracedModel
+from probelight.inspection.graph import is_linear, node_of, operation_name, upstream
+from probelight.inspection.layers import Layer, find_module
 from probelight.methods.base import Method
 
 
@@ -28,8 +28,8 @@ class LayerMethod(Method):
         if self.layer is not None:
             find_module(module, self.layer)
 
-    def needs(self, survey: Survey) -> Needs:
-        return Needs(layer=survey.layer(self.layer), layer_gradient=self.uses_gradient)
+    def needs(self, traced: TracedModel) -> Needs:
+        return Needs(layer=traced.layer(self.layer), layer_gradient=self.uses_gradient)
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         assert needs.layer is not None
@@ -43,7 +43,7 @@ class LayerMethod(Method):
 
 def layer_map(passes: Passes, layer: Layer, flat: Tensor) -> Attribution:
     values = flat.relu().unflatten(1, passes.shared.layers[layer].activation.shape[2:])
-    return Attribution(values, passes.on_input_grid(values), layer=layer.name)
+    return Attribution(values, passes.heatmaps.on_input_grid(values), layer=layer.name)
 
 
 class GradCAM(LayerMethod):
@@ -54,9 +54,9 @@ class GradCAM(LayerMethod):
     def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
         return (gradient.mean(2, keepdim=True) * activation).sum(1)
 
-    def doubt(self, survey: Survey) -> str | None:
-        operations = {operation.name for operation in survey.trace.recorder.operations}
-        if survey.plan.layout.kind == "text" and not operations & {"conv1d", "conv2d"}:
+    def doubt(self, traced: TracedModel) -> str | None:
+        operations = {operation.name for operation in traced.trace.recorder.operations}
+        if traced.plan.layout.kind == "text" and not operations & {"conv1d", "conv2d"}:
             return "In a text model without convolutions, its mean gradient points at the class token and not at words."
         return None
 
@@ -66,12 +66,12 @@ class CAM(LayerMethod):
 
     default_name = "cam"
 
-    def needs(self, survey: Survey) -> Needs:
-        layer = survey.layer(self.layer)
-        edge = next(x.edge for x in survey.trace.modules if (x.name, x.call) == (layer.path, layer.call))
-        head = upstream([node_of(survey.score)], without=[edge.node])
+    def needs(self, traced: TracedModel) -> Needs:
+        layer = traced.layer(self.layer)
+        edge = next(x.edge for x in traced.trace.modules if (x.name, x.call) == (layer.path, layer.call))
+        head = upstream([node_of(traced.score)], without=[edge.node])
         obstacles = sorted({operation_name(node) for node in head if not is_linear(node)})
-        (gradient,) = torch.autograd.grad(survey.score.sum(), [edge], retain_graph=True)
+        (gradient,) = torch.autograd.grad(traced.score.sum(), [edge], retain_graph=True)
         gradient = layer.arrangement.feature_maps(gradient).flatten(2)
         if not torch.allclose(gradient, gradient[..., :1], atol=0, rtol=1e-2, equal_nan=True):
             obstacles.append("weights that differ by position")

@@ -5,11 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from probelight.engine.attribution import Attribution
-from probelight.engine.layers import Layer
-from probelight.engine.passes import Passes
-from probelight.engine.plan import Needs, Survey
-from probelight.engine.replay import Replay, finished_by
+from probelight.core.attribution import Attribution
+from probelight.execution.passes import Passes
+from probelight.execution.plan import Needs, TracedModel
+from probelight.execution.replay import Replay, finished_by
+from probelight.inspection.layers import Layer
 from probelight.methods.cam import LayerMethod, layer_map
 
 
@@ -37,7 +37,9 @@ class ScoreCAM(ChannelMethod):
 
     def weigh(self, passes: Passes, needs: Needs, activation: Tensor) -> Tensor:
         def seen_through(rows: slice, channels: slice) -> Tensor:
-            masks = passes.on_input_grid(activation[rows, channels].transpose(0, 1).flatten(0, 1), align_corners=True)
+            masks = passes.heatmaps.on_input_grid(
+                activation[rows, channels].transpose(0, 1).flatten(0, 1), align_corners=True
+            )
             axes = tuple(range(1, masks.ndim))
             masks = masks - masks.amin(axes, keepdim=True)
             masks = passes.layout.like_input((masks / (masks.amax(axes, keepdim=True) + 1e-8))[:, None])
@@ -54,9 +56,9 @@ class AblationCAM(ChannelMethod):
 
     default_name = "ablationcam"
 
-    def needs(self, survey: Survey) -> Needs:
-        layer = survey.layer(self.layer)
-        return Needs(layer=layer, layer_gradient=False, own=finished_by(survey.trace, layer))
+    def needs(self, traced: TracedModel) -> Needs:
+        layer = traced.layer(self.layer)
+        return Needs(layer=layer, layer_gradient=False, own=finished_by(traced.trace, layer))
 
     @torch.no_grad()
     def weigh(self, passes: Passes, needs: Needs, activation: Tensor) -> Tensor:

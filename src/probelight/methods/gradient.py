@@ -1,8 +1,8 @@
 """Methods that need the input's gradient and nothing more."""
 
-from probelight.engine.attribution import Attribution
-from probelight.engine.passes import Passes
-from probelight.engine.plan import Needs, Survey
+from probelight.core.attribution import Attribution
+from probelight.execution.passes import Passes
+from probelight.execution.plan import Needs, TracedModel
 from probelight.methods.base import Method
 
 
@@ -11,12 +11,12 @@ class Saliency(Method):
 
     default_name = "saliency"
 
-    def needs(self, survey: Survey) -> Needs:
-        survey.require_gradient()
+    def needs(self, traced: TracedModel) -> Needs:
+        traced.require_gradient()
         return Needs(input_gradient=True)
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
-        return passes.unsigned(passes.input_gradient)
+        return passes.heatmaps.unsigned(passes.input_gradient)
 
 
 class InputXGradient(Saliency):
@@ -25,4 +25,4 @@ class InputXGradient(Saliency):
     default_name = "input_x_gradient"
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
-        return passes.signed(passes.inputs * passes.input_gradient)
+        return passes.heatmaps.signed(passes.inputs * passes.input_gradient)

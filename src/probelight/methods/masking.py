@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from probelight.engine.attribution import Attribution
-from probelight.engine.coalitions import design
-from probelight.engine.given import TensorSpec, as_tensor, is_file
-from probelight.engine.groups import PATCHES, Groups, groups_of, masked_scores, require_few
-from probelight.engine.passes import Passes
-from probelight.engine.plan import Needs, Survey
-from probelight.engine.randomness import private_generator
-from probelight.engine.sampling import gap
-from probelight.messages import ArgumentError, require_count, unknown
+from probelight.core.arguments import TensorSpec, as_tensor, is_file
+from probelight.core.attribution import Attribution
+from probelight.core.messages import ArgumentError, require_count, unknown
+from probelight.execution.groups import PATCHES, Groups, groups_of, masked_scores, require_few
+from probelight.execution.passes import Passes
+from probelight.execution.plan import Needs, TracedModel
+from probelight.execution.sampling import gap
+from probelight.isolation.randomness import private_generator
+from probelight.methods.coalitions.design import design
 from probelight.methods.paths import BaselineMethod
 
 MOST_PASSES = 2**20  # for one sample
@@ -43,7 +43,7 @@ class MaskingMethod(BaselineMethod):
         self.groups = groups
         self.patches = PATCHES
 
-    def needs(self, survey: Survey) -> Needs:
+    def needs(self, traced: TracedModel) -> Needs:
         return Needs()
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
@@ -54,7 +54,7 @@ class MaskingMethod(BaselineMethod):
             groups = groups_of(passes, row, self.groups, self.patches)
             kept = self.masks(passes, groups)
             values, figures = self.estimate(passes, kept, masked_scores(passes, row, groups, kept, baselines))
-            parts.append(passes.signed(groups.spread(values, sample)[None], **figures))
+            parts.append(passes.heatmaps.signed(groups.spread(values, sample)[None], **figures))
         return Attribution.concatenate(parts)
 
     def masks(self, passes: Passes, groups: Groups) -> Tensor:

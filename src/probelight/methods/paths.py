@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probelight.engine.attribution import Attribution
-from probelight.engine.baselines import baselines_for, checked_baselines
-from probelight.engine.given import TensorSpec
-from probelight.engine.passes import Passes
-from probelight.engine.plan import Needs
-from probelight.engine.randomness import draws_like, private_generator
-from probelight.engine.rows import widened
-from probelight.engine.sampling import along_paths, completeness_error, sum_gradients
-from probelight.messages import require_count, require_size
+from probelight.core.arguments import TensorSpec
+from probelight.core.attribution import Attribution
+from probelight.core.messages import require_count, require_size
+from probelight.core.rows import widened
+from probelight.execution.baselines import baselines_for, checked_baselines
+from probelight.execution.passes import Passes
+from probelight.execution.plan import Needs
+from probelight.execution.sampling import along_paths, completeness_error, sum_gradients
+from probelight.isolation.randomness import draws_like, private_generator
 from probelight.methods.base import Method
 
 MOST_SAMPLES = 2**20
@@ -65,7 +65,7 @@ class GradientSHAP(BaselineMethod):
         points = along_paths(passes, baselines, which, (steps.double() + 0.5) / self.samples)
         estimate = sum_gradients(passes, points, weights, neighbours)
         error = completeness_error(passes, estimate.values, baselines)
-        return passes.signed(estimate.values, completeness_error=error, sampling_error=estimate.error)
+        return passes.heatmaps.signed(estimate.values, completeness_error=error, sampling_error=estimate.error)
 
 
 class IntegratedGradients(BaselineMethod):
@@ -86,7 +86,7 @@ class IntegratedGradients(BaselineMethod):
         which = torch.arange(len(baselines)).repeat_interleave(self.steps)
         points = along_paths(passes, baselines, which, (nodes + 1) / 2)
         values = sum_gradients(passes, points, weights / 2 / len(baselines)).values
-        return passes.signed(values, completeness_error=completeness_error(passes, values, baselines))
+        return passes.heatmaps.signed(values, completeness_error=completeness_error(passes, values, baselines))
 
 
 class SmoothGrad(Method):
@@ -112,4 +112,4 @@ class SmoothGrad(Method):
 
         weights = torch.full((self.samples,), 1 / self.samples, dtype=torch.float64)
         estimate = sum_gradients(passes, noisy, weights, neighbours=torch.arange(self.samples) > 0)
-        return passes.unsigned(estimate.values, sampling_error=estimate.error)
+        return passes.heatmaps.unsigned(estimate.values, sampling_error=estimate.error)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from probelight import methods
-from probelight.engine.given import listed
-from probelight.messages import ArgumentError, unknown
+from probelight.core.arguments import listed
+from probelight.core.messages import ArgumentError, unknown
 from probelight.methods.base import Method
 
 MethodSpec = str | Method | Callable[..., Any]

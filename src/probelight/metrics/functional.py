@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probelight.engine.rows import widened
+from probelight.core.rows import widened
 
 BORDER_WIDTH = 0.1  # of each axis, at both ends
 

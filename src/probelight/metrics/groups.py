@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from probelight.engine import trees
-from probelight.engine.attribution import Attribution
-from probelight.engine.batch import Batch
-from probelight.engine.tasks import NO_LABEL
-from probelight.messages import ArgumentError
+from probelight.core import trees
+from probelight.core.attribution import Attribution
+from probelight.core.batch import Batch
+from probelight.core.messages import ArgumentError
+from probelight.core.outcome import NO_LABEL
 from probelight.metrics.statistics import Statistic
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probelight.engine.attribution import Attribution
-from probelight.engine.regions import as_masks
-from probelight.libraries import extra
-from probelight.messages import require_size
+from probelight.core.attribution import Attribution
+from probelight.core.libraries import extra
+from probelight.core.messages import require_size
+from probelight.inspection.regions import as_masks
 from probelight.metrics import functional
 from probelight.metrics.statistics import Statistic
 

@@ -8,32 +8,34 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from probelight.engine.attribution import Attribution
-from probelight.engine.baselines import baselines_for, checked_baselines
-from probelight.engine.call import Forward, call_for
-from probelight.engine.chunks import Chunker
-from probelight.engine.given import TensorSpec
-from probelight.engine.groups import PATCHES, groups_of, masked_scores
-from probelight.engine.isolation import isolated
-from probelight.engine.options import Options, Target
-from probelight.engine.passes import Passes
-from probelight.engine.plan import Survey
-from probelight.engine.randomness import draws_like, private_generator
-from probelight.engine.rows import widened
-from probelight.engine.scratch import is_sharded
-from probelight.messages import ArgumentError, Messages, NotApplicableError, require_count, require_size
+from probelight.core.arguments import TensorSpec
+from probelight.core.attribution import Attribution
+from probelight.core.config import Config, Forward, Target
+from probelight.core.messages import ArgumentError, Messages, NotApplicableError, require_count, require_size
+from probelight.core.rows import widened
+from probelight.execution.baselines import baselines_for, checked_baselines
+from probelight.execution.chunks import Chunker
+from probelight.execution.groups import PATCHES, groups_of, masked_scores
+from probelight.execution.passes import Passes
+from probelight.execution.plan import TracedModel
+from probelight.inspection.call import call_for
+from probelight.isolation.context import isolated
+from probelight.isolation.randomness import draws_like, private_generator
+from probelight.isolation.state import is_sharded
 from probelight.methods.registry import MethodSpec, build_methods
 from probelight.metrics import functional
 from probelight.metrics.statistics import Maps, Statistic, as_attribution
 
 # (samples, changed versions of them) -> their maps, by the same method
 Again = Callable[[list[int], Tensor], Attribution]
+# Scores that do not depend on the map, and so serve the maps of all methods in a run.
+Cache = dict[Any, Tensor]
 
 
 class ModelStatistic(Statistic):
     """Alone: `update(maps, model, inputs)`, with the `method` that made the maps for those that run it again."""
 
-    def measure(self, maps: Attribution, passes: Passes, again: Again) -> dict[str, Tensor]:
+    def measure(self, maps: Attribution, passes: Passes, again: Again, cache: Cache) -> dict[str, Tensor]:
         """Values for each sample: under `self.name`, and under other names anything that goes with them."""
         raise NotImplementedError
 
@@ -52,17 +54,17 @@ class ModelStatistic(Statistic):
     ) -> None:
         maps, messages = as_attribution(maps), Messages(silent=True)
         target = maps.target if target is None else target
-        options = Options() if target is None else Options(target)
+        config = Config() if target is None else Config(target)
         with isolated(model):
             call = call_for(model, inputs, forward)
-            survey, chunker = Survey(call, options, messages), Chunker()
-            passes = Passes(call, survey.plan, chunker, 0, messages).begin()
+            traced, chunker = TracedModel(call, config, messages), Chunker()
+            passes = Passes(call, traced.plan, chunker, 0, messages).begin()
             again: Again = self._without_method
             if method is not None:
                 (built,) = build_methods(method)
-                again = partial(built.again, passes, built.needs(survey))
+                again = partial(built.again, passes, built.needs(traced))
             maps = maps.apply(lambda tensor: tensor.to(passes.inputs.device))
-            values = chunker.attempt(lambda: self.measure(maps, passes, again))[self.name]
+            values = chunker.attempt(lambda: self.measure(maps, passes, again, {}))[self.name]
         self.add(functional.where_usable(maps.heatmap, values))
 
     def _without_method(self, *_: Any) -> Attribution:
@@ -83,10 +85,10 @@ class Curve(ModelStatistic):
         self.steps = require_count("steps", steps, most=4096)
         self.baselines = checked_baselines(baselines)
 
-    def measure(self, maps: Attribution, passes: Passes, again: Again) -> dict[str, Tensor]:
-        if self not in passes.memo:
-            passes.memo[self] = self._curve(passes, torch.zeros_like(maps.heatmap))
-        curves = {self.name: self._curve(passes, maps.evidence), f"{self.name}_random": passes.memo[self]}
+    def measure(self, maps: Attribution, passes: Passes, again: Again, cache: Cache) -> dict[str, Tensor]:
+        if self not in cache:
+            cache[self] = self._curve(passes, torch.zeros_like(maps.heatmap))
+        curves = {self.name: self._curve(passes, maps.evidence), f"{self.name}_random": cache[self]}
         areas = {name: torch.trapezoid(curve, dx=1 / self.steps) for name, curve in curves.items()}
         return areas | {f"{name}_curve": curve for name, curve in curves.items()}
 
@@ -123,7 +125,7 @@ class AverageDrop(ModelStatistic):
 
     name = "average_drop"
 
-    def measure(self, maps: Attribution, passes: Passes, again: Again) -> dict[str, Tensor]:
+    def measure(self, maps: Attribution, passes: Passes, again: Again, cache: Cache) -> dict[str, Tensor]:
         evidence = maps.evidence.relu()
         weights = evidence / evidence.amax(tuple(range(1, evidence.ndim)), keepdim=True)
         dimmed = passes.inputs * passes.layout.like_input(weights.nan_to_num(0)[:, None])
@@ -142,7 +144,7 @@ class Infidelity(ModelStatistic):
         super().__init__(**kwargs)
         self.samples = require_count("samples", samples, least=2, most=4096)
 
-    def measure(self, maps: Attribution, passes: Passes, again: Again) -> dict[str, Tensor]:
+    def measure(self, maps: Attribution, passes: Passes, again: Again, cache: Cache) -> dict[str, Tensor]:
         if maps.signed_heatmap is None and maps.values.shape == passes.inputs.shape != maps.heatmap.shape:
             contributions = maps.values * passes.inputs  # a gradient
         else:
@@ -151,9 +153,9 @@ class Infidelity(ModelStatistic):
         for row, own in enumerate(contributions):
             groups = groups_of(passes, row, "auto", PATCHES)
             removed = torch.rand(self.samples, groups.count, generator=private_generator(passes.seed)) < 0.2
-            if (self, row) not in passes.memo:
-                passes.memo[self, row] = masked_scores(passes, row, groups, ~removed, baselines_for(passes))
-            fall = passes.shared.score[row] - passes.memo[self, row]
+            if (self, row) not in cache:
+                cache[self, row] = masked_scores(passes, row, groups, ~removed, baselines_for(passes))
+            fall = passes.shared.score[row] - cache[self, row]
             ids, own = torch.broadcast_tensors(groups.ids, own)
             predicted = (
                 removed.to(own) @ own.new_zeros(groups.count + 1).index_add_(0, ids.flatten(), own.flatten())[:-1]
@@ -171,7 +173,7 @@ class Sensitivity(ModelStatistic):
         super().__init__(**kwargs)
         self.samples, self.radius = require_count("samples", samples, most=4096), require_size("radius", radius)
 
-    def measure(self, maps: Attribution, passes: Passes, again: Again) -> dict[str, Tensor]:
+    def measure(self, maps: Attribution, passes: Passes, again: Again, cache: Cache) -> dict[str, Tensor]:
         largest = maps.values.new_zeros(len(passes))
         for rows, draws in passes.blocks(self.samples):
             noise = draws_like(passes.inputs, torch.rand, passes.seed, draws) * 2 - 1
@@ -190,7 +192,7 @@ class Randomization(ModelStatistic):
 
     name = "randomization"
 
-    def measure(self, maps: Attribution, passes: Passes, again: Again) -> dict[str, Tensor]:
+    def measure(self, maps: Attribution, passes: Passes, again: Again, cache: Cache) -> dict[str, Tensor]:
         with _random_weights(passes.call.module, passes.seed):
             other = again(list(range(len(passes))), passes.inputs).heatmap
         return {self.name: functional.agreement(maps.heatmap, other, maps.mask).where(~functional.is_empty(other), 0)}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from probelight.engine.attribution import Attribution
+from probelight.core.attribution import Attribution
 from probelight.metrics import functional
 
 Maps = Attribution | Tensor

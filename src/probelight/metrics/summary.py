@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from probelight import metrics
-from probelight.engine.attribution import Attribution
-from probelight.engine.given import listed
-from probelight.engine.tasks import Outcome
-from probelight.messages import ArgumentError, unknown
+from probelight.core.arguments import listed
+from probelight.core.attribution import Attribution
+from probelight.core.messages import ArgumentError, unknown
+from probelight.core.outcome import Outcome
 from probelight.metrics.functional import where_usable
 from probelight.metrics.groups import Grouped, PerClass, RightAndWrong
 from probelight.metrics.on_model import Curve, ModelStatistic

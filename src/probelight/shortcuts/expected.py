@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probelight.engine.given import listed
-from probelight.engine.passes import Passes
-from probelight.engine.regions import regions_in
-from probelight.messages import ArgumentError, unknown
+from probelight.core.arguments import listed
+from probelight.core.messages import ArgumentError, unknown
+from probelight.execution.passes import Passes
+from probelight.inspection.regions import regions_in
 
 Decoder = Callable[[list[int]], list[str]]
 

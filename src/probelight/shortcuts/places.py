@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from probelight.engine.passes import Passes
-from probelight.engine.randomness import private_generator
+from probelight.execution.passes import Passes
+from probelight.isolation.randomness import private_generator
 from probelight.shortcuts import thresholds
-from probelight.shortcuts.swapping import Bench, Pairs, Suspect
+from probelight.shortcuts.swapping import Intervention, Pairs, Suspect
 
 WINDOW_SHARES = (0.03, 0.06)  # of the input
 ASPECTS = (1, 2, 0.5, 4, 0.25)
@@ -23,9 +23,9 @@ Box = tuple[slice, ...]
 class Places:
     """`expected` is `(samples, *grid)`. What it covers, in a sample or in its donor, is never swapped."""
 
-    def __init__(self, bench: Bench, expected: Tensor | None) -> None:
-        self.bench = bench
-        self.passes: Passes = bench.passes
+    def __init__(self, intervention: Intervention, expected: Tensor | None) -> None:
+        self.intervention = intervention
+        self.passes: Passes = intervention.passes
         self.grid = self.passes.layout.grid(self.passes.inputs)
         self.declared = expected is not None
         self.expected = torch.zeros(1, *self.grid, dtype=torch.bool) if expected is None else expected
@@ -35,7 +35,7 @@ class Places:
 
     def suspects(self, proposing: Pairs, names: Sequence[str]) -> list[Suspect]:
         """The smallest first."""
-        votes = (self.bench.attributions(proposing, from_donor=True) * ~self.expected[proposing.rows]).mean(0)
+        votes = (self.intervention.attributions(proposing, from_donor=True) * ~self.expected[proposing.rows]).mean(0)
         if self.passes.layout.kind == "table":
             found = [self._column(int(votes.masked_fill(self.expected[0], -torch.inf).argmax()), names)]
         else:
@@ -53,7 +53,9 @@ class Places:
             if self.passes.layout.kind != "image":
                 return thresholds.WINDOW
             images = self.passes.layout.channels_first(self.passes.inputs)
-            marked = _is_repeated(images, core, self.bench.classes) | _is_repeated(images, box, self.bench.classes)
+            marked = _is_repeated(images, core, self.intervention.classes) | _is_repeated(
+                images, box, self.intervention.classes
+            )
             weights = losses.clamp(min=0)
             mostly = (weights * (marked[pairs.rows] | marked[pairs.other])).sum() > weights.sum() / 2
             return thresholds.TELLTALE if mostly else thresholds.WINDOW
@@ -67,7 +69,7 @@ class Places:
 
     def _column(self, column: int, names: Sequence[str]) -> Suspect:
         def threshold(pairs: Pairs, losses: Tensor) -> float:
-            values, classes = self.passes.inputs[:, column].float().cpu(), self.bench.classes
+            values, classes = self.passes.inputs[:, column].float().cpu(), self.intervention.classes
             within = sum(
                 (own - own.mean()).square().sum() for own in (values[classes == one] for one in classes.unique())
             )

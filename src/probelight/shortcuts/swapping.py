@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probelight.engine.passes import Passes
-from probelight.engine.rows import widened
-from probelight.engine.tasks import Multiclass
+from probelight.core.rows import widened
+from probelight.execution.passes import Passes
+from probelight.objectives.classification import Multiclass
 
 PATH_STEPS = 4
 
@@ -48,7 +48,7 @@ def pair_up(half: Tensor, classes: Tensor, usable: Tensor, generator: torch.Gene
     return Pairs(half[keep], half[other.indices[keep]], half[same.indices[keep]])
 
 
-class Bench:
+class Intervention:
     """Runs the model on changed samples. Row numbers live on the CPU."""
 
     def __init__(self, passes: Passes, task: Multiclass, classes: Tensor, confidence: Tensor) -> None:
@@ -59,7 +59,7 @@ class Bench:
         results = []
         for part, _ in self.passes.blocks(samples=len(rows)):
             inputs = self.passes.plan.feed.convert(self.passes.call, swap(rows[part], donors[part]))
-            results.append(self.task.probabilities(self.passes.logits_of(inputs, rows[part].tolist())))
+            results.append(self.task.probabilities(self.passes.runner.logits_of(inputs, rows[part].tolist())))
         return torch.cat(results).cpu()
 
     def losses(self, swap: Swap, rows: Tensor, donors: Tensor) -> Tensor:
@@ -77,10 +77,10 @@ class Bench:
             contest = torch.stack([self.classes[rows], self.classes[donors]], 1).to(start.device)
             for step in range(PATH_STEPS):
                 point = (start + (step + 0.5) / PATH_STEPS * change).requires_grad_()
-                with passes.lean():
-                    logits = passes.logits_of(point, rows.tolist())
+                with passes.runner.lean():
+                    logits = passes.runner.logits_of(point, rows.tolist())
                 own, rival = self.task.by_class(logits).gather(1, contest).unbind(1)
-                total += passes.backward(own - rival, [point])[0]
+                total += passes.runner.backward(own - rival, [point])[0]
             results.append(passes.layout.channels_first(total * change).sum(1))
         values = torch.cat(results).float().cpu().nan_to_num(0, 0, 0)
         sizes = values.abs().sum(tuple(range(1, values.ndim)), keepdim=True)

@@ -6,17 +6,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from probelight.engine.randomness import private_generator
+from probelight.isolation.randomness import private_generator
 from probelight.shortcuts import thresholds
-from probelight.shortcuts.swapping import Bench, Pairs, Suspect
+from probelight.shortcuts.swapping import Intervention, Pairs, Suspect
 
 
 class Words:
     """`expected` marks the positions of expected tokens, which are neither suspected nor overwritten."""
 
-    def __init__(self, bench: Bench, expected: Tensor | None) -> None:
-        self.bench, self.declared = bench, expected is not None
-        passes = bench.passes
+    def __init__(self, intervention: Intervention, expected: Tensor | None) -> None:
+        self.intervention, self.declared = intervention, expected is not None
+        passes = intervention.passes
         self.ids = passes.plan.feed.given(passes.call).cpu()
         self.free = torch.ones_like(self.ids, dtype=torch.bool) if passes.mask is None else passes.mask.cpu().clone()
         # A token that every text has, such as a class token, gives nothing away.
@@ -28,8 +28,8 @@ class Words:
         self.spare = (draws * self.free).argmax(1)  # a random position in each text
 
     def suspects(self, proposing: Pairs, name: Callable[[list[int]], list[str]]) -> list[Suspect]:
-        votes = self.bench.attributions(proposing, from_donor=False) * self.free[proposing.rows]
-        classes, best = self.bench.classes[proposing.rows], {}
+        votes = self.intervention.attributions(proposing, from_donor=False) * self.free[proposing.rows]
+        classes, best = self.intervention.classes[proposing.rows], {}
         for one in classes.unique():
             totals = self.ids[proposing.rows][classes == one].flatten().bincount(votes[classes == one].flatten())
             best[int(totals.argmax())] = float(totals.max() / (classes == one).sum())
@@ -62,4 +62,4 @@ class Words:
         offered = self._places(held, donors)
         given = self.ids[donors].gather(1, offered.int().argmax(1, keepdim=True))
         places = self._places(held, rows) & offered.any(1, keepdim=True)
-        return torch.where(places, given, self.ids[rows]).to(self.bench.passes.inputs.device)
+        return torch.where(places, given, self.ids[rows]).to(self.intervention.passes.inputs.device)

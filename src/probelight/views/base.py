@@ -1,64 +1,63 @@
 """What a view of the layers is given, and where it puts what it finds."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from PIL import Image
 from torch import Tensor
 
-from probelight.engine.features import Features
-from probelight.engine.layers import Layer
-from probelight.engine.passes import Passes
-from probelight.engine.plan import Survey
-from probelight.engine.tasks import NO_LABEL
-from probelight.libraries import extra
-from probelight.messages import NotApplicableError, ProbelightError
-from probelight.render.scene import Scene
-from probelight.writers.record import Picture, Record
+from probelight.core.annotated import AnnotatedSamples
+from probelight.core.libraries import extra
+from probelight.core.messages import NotApplicableError, ProbelightError
+from probelight.core.outcome import NO_LABEL
+from probelight.core.panels import Panel
+from probelight.core.results import Results
+from probelight.execution.features import Features
+from probelight.execution.passes import Passes
+from probelight.execution.plan import TracedModel
+from probelight.inspection.layers import Layer
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The watched layers in one run, and the results to which a view adds."""
+
     passes: Passes
     features: dict[Layer, Features]  # from the input to the head
-    scene: Scene
-    record: Record
-    prefix: str
+    annotated: AnnotatedSamples
+    results: Results
+    previous: dict[str, Tensor]  # what views keep for the next run on the same samples
 
-    def log(self, key: str, value: float | Tensor | str | Image.Image) -> None:
-        key = f"{self.prefix}/{key}"
-        if isinstance(value, Image.Image):
-            self.record.pictures[key] = Picture(value)
+    def log(self, key: str, value: float | Tensor | str | Panel) -> None:
+        if isinstance(value, Panel):
+            self.results.panels[key] = value
         elif isinstance(value, str):
-            self.record.texts[key] = value
-        elif float(value) == float(value):  # not NaN
-            self.record.scalars[key] = float(value)
+            self.results.texts[key] = value
+        elif not math.isnan(value):
+            self.results.scalars[key] = float(value)
 
     def classes(self) -> tuple[Tensor, Tensor]:
         """The samples that have a class as their label, and those classes."""
-        label = self.scene.outcome.label
+        label = self.annotated.outcome.label
         if label is None or label.is_floating_point():
             raise NotApplicableError("It needs class labels, and the batch has none. Name them with `label=`.")
         return (label != NO_LABEL).nonzero()[:, 0], label[label != NO_LABEL]
 
 
 class View:
-    """Raises `NotApplicableError` where it does not fit the model."""
+    """One way to look at the layers. It raises `NotApplicableError` where it does not fit the model."""
 
     name: ClassVar[str]
     kinds: ClassVar[tuple[str, ...]] = ("image", "volume", "signal", "text", "table")
     fewest_samples: ClassVar[int] = 1
 
-    def prepare(self, survey: Survey) -> None:
+    def prepare(self, traced: TracedModel) -> None:
         """Looks up what it needs in the model."""
-        if survey.plan.layout.kind not in self.kinds:
+        if traced.plan.layout.kind not in self.kinds:
             raise NotApplicableError(f"It is for {' or '.join(self.kinds)} data.")
 
     def show(self, snapshot: Snapshot) -> None:
         raise NotImplementedError
-
-    def forget(self, prefix: str) -> None:
-        """The samples of the snapshots with this prefix have changed. Validation and test each have their own."""
 
 
 class TooFewSamplesError(ProbelightError):

@@ -3,16 +3,16 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from probelight.engine.baselines import as_inputs
-from probelight.engine.features import features_of, named_layer, units_of
-from probelight.engine.given import TensorSpec, as_tensor
-from probelight.engine.layers import Layer
-from probelight.engine.passes import Passes
-from probelight.engine.plan import Survey
-from probelight.engine.randomness import private_generator
-from probelight.engine.tasks import Multiclass
-from probelight.messages import ArgumentError, NotApplicableError
-from probelight.methods.base import checked_name
+from probelight.core.arguments import TensorSpec, as_tensor
+from probelight.core.config import checked_name
+from probelight.core.messages import ArgumentError, NotApplicableError
+from probelight.execution.baselines import as_inputs
+from probelight.execution.features import features_of, named_layer, units_of
+from probelight.execution.passes import Passes
+from probelight.execution.plan import TracedModel
+from probelight.inspection.layers import Layer
+from probelight.isolation.randomness import private_generator
+from probelight.objectives.classification import Multiclass
 from probelight.views.base import Snapshot, TooFewSamplesError, View
 
 FEWEST_EXAMPLES = 10
@@ -48,10 +48,10 @@ class Concepts(View):
         self.examples = {checked_name("A concept's name", name): _examples(name, x) for name, x in examples.items()}
         self.layer, self.classes, self.random = layer, classes, None if random is None else _examples("random", random)
 
-    def prepare(self, survey: Survey) -> None:
-        if not isinstance(survey.plan.objective.task, Multiclass):
+    def prepare(self, traced: TracedModel) -> None:
+        if not isinstance(traced.plan.objective.task, Multiclass):
             raise NotApplicableError("It is for classifiers.")
-        self._named = None if self.layer is None else named_layer(survey, self.layer)
+        self._named = None if self.layer is None else named_layer(traced, self.layer)
 
     def show(self, snapshot: Snapshot) -> None:
         passes, layer = snapshot.passes, self._named or list(snapshot.features)[-2:][0]
@@ -96,8 +96,8 @@ def _slopes(passes: Passes, layer: Layer, rows: Tensor, target: int) -> Tensor:
 
     for part, _ in passes.blocks(samples=len(rows)):
         with layer.edited(passes.call.module, hold):
-            logits = task.by_class(passes.logits_of(passes.inputs[rows[part]], rows[part].tolist()))
-        gradient = units_of(layer, passes.backward(logits[:, target], [held.pop()])[0])
+            logits = task.by_class(passes.runner.logits_of(passes.inputs[rows[part]], rows[part].tolist()))
+        gradient = units_of(layer, passes.runner.backward(logits[:, target], [held.pop()])[0])
         slopes.append(gradient.reshape(*gradient.shape[:2], -1).sum(2))
     return torch.cat(slopes).cpu().double()
 

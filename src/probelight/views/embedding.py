@@ -1,9 +1,8 @@
 import torch
 from torch import Tensor
 
-from probelight.render.charts import embedding_map
+from probelight.core.panels import EmbeddingPanel
 from probelight.views.base import Snapshot, View
-from probelight.writers.record import Embedding
 
 MOST_DIMENSIONS = 64  # for the projector, whose files are text
 
@@ -15,25 +14,17 @@ class EmbeddingMap(View):
     fewest_samples = 16
 
     def __init__(self) -> None:
-        self.points: dict[str, Tensor] = {}
+        self.points = torch.empty(0, 2)  # of the last run
 
     def show(self, snapshot: Snapshot) -> None:
-        (layer, features), scene = list(snapshot.features.items())[-1], snapshot.scene
+        layer, features = list(snapshot.features.items())[-1]
         left, sizes, _ = torch.linalg.svd(features.mean.double() - features.mean.double().mean(0), full_matrices=False)
         components = left * sizes
         points = torch.nn.functional.pad(components, (0, 1))[:, :2]
-        points = self.points[snapshot.prefix] = aligned(points, self.points.get(snapshot.prefix, points))
-        outcome = scene.outcome
-        classes = outcome.prediction if outcome.label is None else outcome.label
-        shown = float((sizes[:2].square().sum() / sizes.square().sum()).nan_to_num(0))
-        title = f"{snapshot.record.when}: {layer.name} ({shown:.0%} of its variance)"
-        snapshot.log("embedding", embedding_map(title, points, classes, outcome.mistaken, scene.name_of))
+        self.points = snapshot.previous[self.name] = aligned(points, snapshot.previous.get(self.name, points))
+        variance = float((sizes[:2].square().sum() / sizes.square().sum()).nan_to_num(0))
         vectors = features.mean if features.mean.shape[1] <= MOST_DIMENSIONS else components[:, :MOST_DIMENSIONS]
-        columns = scene.columns() | {"x": points[:, 0].tolist(), "y": points[:, 1].tolist()}
-        snapshot.record.embeddings[f"{snapshot.prefix}/vectors"] = Embedding(vectors.float(), columns)
-
-    def forget(self, prefix: str) -> None:
-        self.points.pop(prefix, None)
+        snapshot.log(self.name, EmbeddingPanel(layer.name, snapshot.annotated, self.points, variance, vectors.float()))
 
 
 def aligned(points: Tensor, previous: Tensor) -> Tensor:

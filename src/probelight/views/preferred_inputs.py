@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from probelight.engine.features import named_layer, units_of, watch
-from probelight.engine.plan import Survey
-from probelight.engine.randomness import private_generator
-from probelight.engine.rows import widened
-from probelight.engine.tasks import Multiclass
-from probelight.messages import ArgumentError, NotApplicableError, require_count, require_size
-from probelight.render.mosaics import gallery, tiles_of
+from probelight.core.messages import ArgumentError, NotApplicableError, require_count, require_size
+from probelight.core.panels import PreferredInputPanel
+from probelight.core.rows import widened
+from probelight.execution.features import named_layer, units_of, watch
+from probelight.execution.plan import TracedModel
+from probelight.isolation.randomness import private_generator
+from probelight.objectives.classification import Multiclass
 from probelight.views.base import Snapshot, View
 
 RATE = 0.1
@@ -41,7 +41,7 @@ class PreferredInputs(View):
             images, reach = start.expand(rows.stop - rows.start, *start.shape[1:]), None
             for _ in range(self.steps):
                 images = images.detach().requires_grad_()
-                (gradient,) = passes.backward(score(images, rows), [images])
+                (gradient,) = passes.runner.backward(score(images, rows), [images])
                 if reach is None:  # 1 / (2 l2): the best input is this times its own gradient
                     length = real.flatten(1).norm(dim=1).mean() / 2
                     reach = (
@@ -51,10 +51,7 @@ class PreferredInputs(View):
                 images = images.detach().lerp(reach * gradient, RATE)
             results.append(images)
         self.images = torch.cat(results).cpu()
-        shown = passes.layout.channels_first(self.images).float()
-        shown = shown if shown.shape[1] in (1, 3) else shown.mean(1, keepdim=True)
-        tiles = tiles_of(0.5 + shown / (6 * shown.std((1, 2, 3), keepdim=True)), 168)
-        snapshot.log(key, gallery(f"{snapshot.record.when}: preferred inputs", "Grey is zero.", names, tiles))
+        snapshot.log(key, PreferredInputPanel(names, passes.layout.channels_first(self.images)))
 
 
 class ClassImages(PreferredInputs):
@@ -66,21 +63,23 @@ class ClassImages(PreferredInputs):
         super().__init__(steps, l2)
         self.classes = classes
 
-    def prepare(self, survey: Survey) -> None:
-        super().prepare(survey)
-        survey.require_gradient()
-        task = survey.plan.objective.task
+    def prepare(self, traced: TracedModel) -> None:
+        super().prepare(traced)
+        traced.require_gradient()
+        task = traced.plan.objective.task
         if not isinstance(task, Multiclass) or task.classes is None:
             raise NotApplicableError("It is for classifiers.")
         self._task, self._classes = task, _in_range("classes", self.classes, task.classes)
 
     def show(self, snapshot: Snapshot) -> None:
         def logits(images: Tensor, rows: slice) -> Tensor:
-            return self._task.by_class(snapshot.passes.logits_of(images, [0] * len(images)))[
+            return self._task.by_class(snapshot.passes.runner.logits_of(images, [0] * len(images)))[
                 :, self._classes[rows]
             ].diagonal()
 
-        self.ascend(snapshot, self.name, [snapshot.scene.name_of(torch.tensor(one)) for one in self._classes], logits)
+        self.ascend(
+            snapshot, self.name, [snapshot.annotated.name_of(torch.tensor(one)) for one in self._classes], logits
+        )
 
 
 class UnitImages(PreferredInputs):
@@ -94,10 +93,10 @@ class UnitImages(PreferredInputs):
         super().__init__(steps, l2)
         self.layer, self.units = layer, units
 
-    def prepare(self, survey: Survey) -> None:
-        super().prepare(survey)
-        self._layer = layer = named_layer(survey, self.layer)
-        shape = next(x.shape for x in survey.trace.modules if (x.name, x.call) == (layer.path, layer.call))
+    def prepare(self, traced: TracedModel) -> None:
+        super().prepare(traced)
+        self._layer = layer = named_layer(traced, self.layer)
+        shape = next(x.shape for x in traced.trace.modules if (x.name, x.call) == (layer.path, layer.call))
         self._units = _in_range("units", self.units, units_of(layer, torch.empty(shape, device="meta")).shape[1])
 
     def show(self, snapshot: Snapshot) -> None:

@@ -1,8 +1,8 @@
 import numpy as np
 import torch
 
-from probelight.engine.randomness import private_generator
-from probelight.messages import NotApplicableError, require_count
+from probelight.core.messages import NotApplicableError, require_count
+from probelight.isolation.randomness import private_generator
 from probelight.views.base import Snapshot, View, scikit_learn
 
 
@@ -20,18 +20,18 @@ class ProxyTree(View):
         self.depth = require_count("depth", depth, most=8)
 
     def show(self, snapshot: Snapshot) -> None:
-        scene, trees = snapshot.scene, scikit_learn("tree")
-        predictions = scene.outcome.prediction
+        annotated, trees = snapshot.annotated, scikit_learn("tree")
+        predictions = annotated.outcome.prediction
         if predictions is None:
             raise NotApplicableError("It needs a classifier or a regression.")
-        columns = scene.layout.channels_first(scene.inputs).float().mean(1).numpy()
-        order = torch.randperm(len(scene), generator=private_generator(snapshot.passes.seed)).numpy()
+        columns = annotated.layout.channels_first(annotated.inputs).float().mean(1).numpy()
+        order = torch.randperm(len(annotated), generator=private_generator(snapshot.passes.seed)).numpy()
         held_out, fitted = order[: len(order) // 3], order[len(order) // 3 :]
         regression = predictions.is_floating_point()
-        answers = predictions.numpy() if regression else np.array([scene.name_of(one) for one in predictions])
+        answers = predictions.numpy() if regression else np.array([annotated.name_of(one) for one in predictions])
         kind = trees.DecisionTreeRegressor if regression else trees.DecisionTreeClassifier
         tree = kind(max_depth=self.depth, min_samples_leaf=5, random_state=0).fit(columns[fitted], answers[fitted])
         fidelity = tree.score(columns[held_out], answers[held_out])
-        rules = trees.export_text(tree, feature_names=list(scene.naming.columns(columns.shape[1])))
+        rules = trees.export_text(tree, feature_names=list(annotated.naming.columns(columns.shape[1])))
         snapshot.log("proxy_tree/fidelity", fidelity)
         snapshot.log("proxy_tree/rules", f"Fidelity on {len(held_out)} held-out samples: {fidelity:.2f}\n\n{rules}")

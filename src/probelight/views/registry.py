@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Sequence
 
 from probelight import views
-from probelight.engine.given import listed
-from probelight.messages import ArgumentError, unknown
+from probelight.core.arguments import listed
+from probelight.core.messages import ArgumentError, unknown
 from probelight.views.base import View
 
 ViewSpec = str | View

@@ -10,18 +10,12 @@ class Similarity(View):
     name = "similarity"
     fewest_samples = 64
 
-    def __init__(self) -> None:
-        self._previous: dict[str, dict[str, Tensor]] = {}
-
     def show(self, snapshot: Snapshot) -> None:
-        previous = self._previous.setdefault(snapshot.prefix, {})
         for layer, features in snapshot.features.items():
-            if layer.name in previous:
-                snapshot.log(f"{layer.name}/cka", cka(features.mean, previous[layer.name]))
-            previous[layer.name] = features.mean
-
-    def forget(self, prefix: str) -> None:
-        self._previous.pop(prefix, None)
+            key = f"{layer.name}/cka"
+            if key in snapshot.previous:
+                snapshot.log(key, cka(features.mean, snapshot.previous[key]))
+            snapshot.previous[key] = features.mean
 
 
 def cka(first: Tensor, second: Tensor) -> Tensor:

@@ -3,19 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-from PIL import Image
 
-from probelight.engine.features import watch
-from probelight.engine.layers import Layer
-from probelight.engine.rows import spaced
-from probelight.messages import ArgumentError, unknown
-from probelight.render.colours import colourise, scaled
-from probelight.render.images import fitted, natural_colours
-from probelight.render.mosaics import mosaic, tiles_of
+from probelight.core.messages import ArgumentError, unknown
+from probelight.core.panels import FeatureMapPanel, PatchPanel, UnitPeaks
+from probelight.core.rows import spaced
+from probelight.execution.features import watch
+from probelight.inspection.layers import Layer
 from probelight.views.base import Snapshot, View
 
 UNITS = 8
-SIDE = 72
 
 
 class UnitView(View):
@@ -44,23 +40,11 @@ class FeatureMaps(UnitView):
 
     @torch.no_grad()
     def show(self, snapshot: Snapshot) -> None:
-        passes, scene, chosen = snapshot.passes, snapshot.scene, dict(self.chosen(snapshot))
-        rows = spaced(len(scene), self.samples)
-        seen, _ = watch(passes, list(chosen), passes.inputs[rows], rows)
-        inputs = tiles_of(
-            natural_colours(scene.layout.channels_first(scene.inputs[rows]), scene.naming.normalisation), SIDE
-        )
+        chosen, rows = dict(self.chosen(snapshot)), spaced(len(snapshot.annotated), self.samples)
+        seen, _ = watch(snapshot.passes, list(chosen), snapshot.passes.inputs[rows], rows)
         for layer, units in chosen.items():
-            maps = seen[layer][:, units].cpu()
-            signed = bool((maps < 0).any())
-            levels = scaled(fitted(maps, SIDE).transpose(0, 1)).transpose(0, 1)
-            lines = [
-                (scene.caption(row).label, [image, *map(Image.fromarray, colours)])
-                for row, image, colours in zip(rows, inputs, colourise(levels, signed), strict=True)
-            ]
-            title = f"{snapshot.record.when}: feature maps of {layer.name}"
-            headings = ["input", *(f"unit {unit}" for unit in units)]
-            snapshot.log(f"{layer.name}/feature_maps", mosaic(title, "Each unit has its own scale.", lines, headings))
+            panel = FeatureMapPanel(layer.name, units, snapshot.annotated.take(rows), seen[layer][:, units].cpu())
+            snapshot.log(f"{layer.name}/{self.name}", panel)
 
 
 class TopPatches(UnitView):
@@ -70,25 +54,11 @@ class TopPatches(UnitView):
     patches = 8
 
     def show(self, snapshot: Snapshot) -> None:
-        scene = snapshot.scene
-        images = scene.layout.channels_first(scene.inputs)
         for layer, units in self.chosen(snapshot):
-            features, grid, lines = snapshot.features[layer], layer.arrangement.grid, []
+            features, grid, peaks = snapshot.features[layer], layer.arrangement.grid, []
             for unit in units:
-                rows = features.peak[:, unit].topk(min(self.patches, len(scene))).indices
-                places = torch.stack(torch.unravel_index(features.peak_at[rows, unit], grid), 1).tolist()
-                whole = natural_colours(images[rows], scene.naming.normalisation)
-                crops = [
-                    image[:, *map(_around, place, grid, image.shape[1:])]
-                    for image, place in zip(whole, places, strict=True)
-                ]
-                dead = features.peak[:, unit].max() == features.low[:, unit].min()
-                lines.append((f"unit {unit}{' (dead)' * bool(dead)}", tiles_of(torch.stack(crops) * ~dead, SIDE)))
-            title = f"{snapshot.record.when}: what excites {layer.name}"
-            snapshot.log(f"{layer.name}/top_patches", mosaic(title, "The strongest first, one from a sample.", lines))
-
-
-def _around(cell: int, cells: int, pixels: int) -> slice:
-    size = min(max(round(5 * pixels / cells), pixels // 8), pixels)
-    start = min(max(round((cell + 0.5) * pixels / cells - size / 2), 0), pixels - size)
-    return slice(start, start + size)
+                rows = features.peak[:, unit].topk(min(self.patches, len(snapshot.annotated))).indices
+                cells = torch.stack(torch.unravel_index(features.peak_at[rows, unit], grid), 1).tolist()
+                dead = bool(features.peak[:, unit].max() == features.low[:, unit].min())
+                peaks.append(UnitPeaks(unit, rows.tolist(), cells, dead))
+            snapshot.log(f"{layer.name}/{self.name}", PatchPanel(layer.name, grid, snapshot.annotated, peaks))

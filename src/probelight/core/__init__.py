@@ -1,0 +1,1 @@
+"""Plain data and errors, which every other folder shares."""

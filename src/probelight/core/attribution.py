@@ -1,0 +1,43 @@
+"""The result of one method on one batch."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from probelight.core.rows import Rows
+
+
+@dataclass(frozen=True)
+class Attribution(Rows):
+    """Every tensor has a row for each sample."""
+
+    values: Tensor
+    """Raw and unnormalised: signed and shaped like the input, or for a CAM `(batch, *layer grid)`."""
+    heatmap: Tensor
+    """`(batch, *input grid)`, not negative. Statistics measure this."""
+    signed_heatmap: Tensor | None = None
+    """For methods whose sign means for or against: `values` summed over channels. `heatmap` is its size."""
+    target: Tensor | None = None
+    """The class explained."""
+    index: Tensor | None = None
+    """Each sample's place in its data set."""
+    label: Tensor | None = None
+    prediction: Tensor | None = None
+    confidence: Tensor | None = None
+    """The probability of the prediction."""
+    layer: str | None = None
+    mask: Tensor | None = None
+    """Like `heatmap`, and False on padding: after a short text, or around the smaller of several images."""
+    completeness_error: Tensor | None = None
+    """How far the sum of `values` is from the change in the score, relative to that change."""
+    sampling_error: Tensor | None = None
+    """The estimated distance of `values` from those of an unlimited budget, relative to their length."""
+    r_squared: Tensor | None = None
+    """The share of the score's variance that LIME's linear proxy explains."""
+    measures: dict[str, Tensor] = field(default_factory=dict)
+    """What the statistics of a callback's `metrics=` measured on the model, such as "deletion" and its curve."""
+
+    @property
+    def evidence(self) -> Tensor:
+        """The heatmap, with its sign where it has one."""
+        return self.heatmap if self.signed_heatmap is None else self.signed_heatmap

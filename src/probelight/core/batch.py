@@ -1,0 +1,115 @@
+"""A batch in any container, from which samples can be taken."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from probelight.core import trees
+from probelight.core.messages import ProbelightError
+from probelight.core.rows import select
+from probelight.core.trees import Path
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`fields` are the parts of `tree` that hold one entry for each sample: tensors, arrays and lists."""
+
+    tree: Any
+    size: int
+    fields: dict[Path, Any]
+
+    @classmethod
+    def of(cls, tree: Any, size: int | None = None) -> Self:
+        size = _count_samples(tree) if size is None else size
+        return cls(tree, size, dict(_find_fields(tree, size)))
+
+    @property
+    def tensors(self) -> dict[Path, Tensor]:
+        return {path: field for path, field in self.fields.items() if isinstance(field, Tensor)}
+
+    def take(self, rows: Sequence[int]) -> Self:
+        """A copy of these samples, which a model may edit in place."""
+        return self._with({path: _take(field, list(rows)) for path, field in self.fields.items()}, len(rows))
+
+    def replace(self, path: Path, field: Any) -> Self:
+        return self._with(self.fields | {path: field}, self.size)
+
+    def can_join(self, other: "Batch") -> bool:
+        return self.signature() == other.signature()
+
+    def join(self, other: "Batch") -> Self:
+        fields = {path: _join(field, other.fields[path]) for path, field in self.fields.items()}
+        return self._with(fields, self.size + other.size)
+
+    def signature(self) -> dict[Path, Any]:
+        """The shape and type of one sample in each field."""
+        return {
+            path: (tuple(field.shape[1:]), field.dtype) if isinstance(field, Tensor | np.ndarray) else None
+            for path, field in self.fields.items()
+        }
+
+    def _with(self, fields: dict[Path, Any], size: int) -> Self:
+        return type(self)(trees.substitute(self.tree, fields), size, fields)
+
+
+def is_image_list(node: Any) -> bool:
+    """Whether this is a list of single images, which is how detectors take images of different sizes."""
+    return _is_list(node) and all(isinstance(x, Tensor) and x.ndim == 3 and len(x) in (1, 3) for x in node)
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list | tuple) and len(node) > 0 and not hasattr(node, "_fields")
+
+
+def _count_samples(tree: Any) -> int:
+    def holds_samples(node: Any) -> bool:
+        return is_image_list(node) or (_is_list(node) and all(isinstance(text, str) for text in node))
+
+    found = [leaf for _, leaf in trees.leaves(tree, stop=holds_samples)]
+    counts = [
+        len(leaf) for leaf in found if is_image_list(leaf) or (isinstance(leaf, Tensor | np.ndarray) and leaf.ndim)
+    ]
+    counts += [len(leaf) for leaf in found if holds_samples(leaf)]
+    if not counts:
+        raise ProbelightError(f"The batch, a {type(tree).__name__}, holds no tensor of samples. Pass batched tensors.")
+    return counts[0]
+
+
+def _find_fields(node: Any, size: int, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(node, Tensor | np.ndarray):
+        if node.shape[:1] == (size,):
+            yield path, node
+    elif _is_list(node) and len(node) == size and not _holds_fields(node, size):
+        yield path, node
+    else:
+        for key, member in trees.children(node).items():
+            yield from _find_fields(member, size, (*path, key))
+
+
+def _holds_fields(node: Sequence[Any], size: int) -> bool:
+    """Tells `(images, labels)` from a list of two samples, which has the same length when the batch holds two."""
+
+    def is_batched(item: Any) -> bool:
+        if isinstance(item, Mapping):
+            return "boxes" not in item and all(map(is_batched, item.values()))
+        return item.shape[:1] == (size,) if isinstance(item, Tensor) else _is_list(item) and len(item) == size
+
+    return not is_image_list(node) and all(map(is_batched, node))
+
+
+def _take(field: Any, rows: list[int]) -> Any:
+    if isinstance(field, Tensor):
+        return select(field, rows)
+    if isinstance(field, np.ndarray):
+        return field[rows]
+    return type(field)(trees.map_tensors(field[row], torch.clone) for row in rows)
+
+
+def _join(first: Any, second: Any) -> Any:
+    if isinstance(first, Tensor):
+        return torch.cat([first, second.to(first.device)])
+    return np.concatenate([first, second]) if isinstance(first, np.ndarray) else type(first)([*first, *second])

@@ -1,0 +1,25 @@
+"""Other libraries, which may be missing or come under two names."""
+
+from importlib import import_module
+from typing import Any
+
+from probelight.core.messages import ArgumentError
+
+
+def extra(module: str, package: str, user: str, error: type[Exception] = ArgumentError) -> Any:
+    """A module of an optional package. `user` is what needs it, in words."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise error(f"{user} needs {package}. Run `pip install {package}`.") from None
+
+
+def is_a(instance: Any, class_name: str) -> bool:
+    """`isinstance` by name, as each of Lightning's two packages has its own classes."""
+    return any(kind.__name__ == class_name for kind in type(instance).__mro__)
+
+
+def defines(module: Any, method: str) -> bool:
+    """Whether the user's LightningModule has its own version of this method."""
+    owner = next(kind for kind in type(module).__mro__ if method in vars(kind))
+    return callable(getattr(module, method)) and (owner.__name__ != "LightningModule" or method in vars(module))

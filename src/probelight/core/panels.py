@@ -1,0 +1,69 @@
+"""What the views and the detector want shown, as plain data. `output/pictures/panels.py` draws each."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from probelight.core.annotated import AnnotatedSamples
+from probelight.core.layout import Shape
+
+
+@dataclass(frozen=True)
+class FilterPanel:
+    layer: str
+    weights: Tensor  # (filters, channels, height, width)
+
+
+@dataclass(frozen=True)
+class FeatureMapPanel:
+    layer: str
+    units: list[int]
+    samples: AnnotatedSamples
+    maps: Tensor  # (samples, units, *layer grid)
+
+
+@dataclass(frozen=True)
+class UnitPeaks:
+    """The samples that excite one unit most, and the cell of the layer's grid where each does."""
+
+    unit: int
+    rows: list[int]
+    cells: list[list[int]]
+    dead: bool
+
+
+@dataclass(frozen=True)
+class PatchPanel:
+    layer: str
+    grid: Shape
+    samples: AnnotatedSamples
+    peaks: list[UnitPeaks]
+
+
+@dataclass(frozen=True)
+class PreferredInputPanel:
+    names: list[str]
+    images: Tensor  # (names, channels, height, width)
+
+
+@dataclass(frozen=True)
+class EmbeddingPanel:
+    layer: str
+    samples: AnnotatedSamples
+    points: Tensor  # (samples, 2)
+    variance: float  # the share of it that the points show
+    vectors: Tensor  # for the projector
+
+
+@dataclass(frozen=True)
+class EvidencePanel:
+    """Samples as they are, each followed by its version with the suspect region swapped."""
+
+    region: str
+    effect: float
+    uncertainty: float
+    samples: AnnotatedSamples
+    marks: Tensor  # where the region is
+
+
+Panel = FilterPanel | FeatureMapPanel | PatchPanel | PreferredInputPanel | EmbeddingPanel | EvidencePanel

@@ -1,0 +1,62 @@
+"""Records whose tensors hold one row for each sample."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from probelight.core import trees
+
+
+@dataclass(frozen=True)
+class Rows:
+    def apply(self, function: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, **trees.map_tensors(vars(self), function))
+
+    def take(self, rows: Tensor | slice | list[int]) -> Self:
+        return self.apply(lambda tensor: select(tensor, rows) if isinstance(rows, list) else tensor[rows])
+
+    def cpu(self) -> Self:
+        return self.apply(Tensor.cpu)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        each = [trees.tensors(vars(part)) for part in parts]
+        joined = {path: padded_cat([tensors[path] for tensors in each]) for path in each[0]}
+        return replace(parts[0], **trees.substitute(vars(parts[0]), joined))
+
+
+def indices(rows: Sequence[int], device: torch.device) -> Tensor:
+    """Indexing with the list itself would make the host wait for a GPU."""
+    return torch.tensor(rows, dtype=torch.long).to(device, non_blocking=True)
+
+
+def select(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    return tensor.index_select(0, indices(rows, tensor.device))
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """At least float32: sums and statistics in half precision would be too coarse."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def spaced(size: int, most: int) -> list[int]:
+    """The first row of each of `most` equal stretches, or all rows if there are no more."""
+    count = min(size, most)
+    return [row * size // count for row in range(count)]
+
+
+def padded_cat(tensors: Sequence[Tensor]) -> Tensor:
+    """Concatenates samples of different sizes, with zeros at the far end of each axis."""
+    if len(tensors) == 1:
+        return tensors[0]
+    largest = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
+
+    def pad(tensor: Tensor) -> Tensor:
+        after = [largest[axis] - tensor.shape[axis] for axis in range(tensor.ndim - 1, 0, -1)]
+        return F.pad(tensor, [amount for missing in after for amount in (0, missing)]) if any(after) else tensor
+
+    return torch.cat([pad(tensor) for tensor in tensors])

@@ -1,0 +1,1 @@
+"""Probes, and where their samples come from."""

@@ -1,1 +1,0 @@
-"""Runs passes over a model without disturbing it. Knows torch, and nothing of Lightning or of pictures."""

@@ -1,0 +1,1 @@
+"""Running the model: chunks, shared and sampled passes, and backward rules."""

@@ -1,0 +1,59 @@
+"""What a sample is compared with. Baselines are `(n, *input shape)`, in the form that is explained."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from probelight.core.arguments import TensorSpec, as_tensor
+from probelight.core.messages import ArgumentError
+from probelight.core.rows import widened
+from probelight.execution.passes import Passes
+
+
+def checked_baselines(given: TensorSpec | None) -> Tensor | None:
+    return None if given is None else as_tensor("baselines", given, "of shape (n, *input shape)", 2)
+
+
+def baselines_for(passes: Passes, given: Tensor | None = None, real: bool = False) -> Tensor:
+    """Those given, else the background if `real` and there is one, else zeros."""
+    if given is not None:
+        return as_inputs(passes, given, "baselines")
+    if not real or passes.background is None:
+        return widened(torch.zeros_like(passes.inputs[:1]))
+    shape = passes.inputs.shape[1:]
+    each = (passes.plan.feed.read(passes.background.take([row])) for row in range(passes.background.size))
+    return widened(torch.cat([x if x.shape[1:] == shape else F.interpolate(x, shape[1:]) for x in each]))
+
+
+def as_inputs(passes: Passes, given: Tensor, option: str) -> Tensor:
+    """From inputs in the form that the model gets. `option` is the argument's name, for the message."""
+    inputs = passes.plan.feed.convert(passes.call, given.detach().to(passes.inputs.device, copy=True))
+    if inputs.shape[1:] != passes.inputs.shape[1:]:
+        expected = ", ".join(map(str, passes.inputs.shape[1:]))
+        raise ArgumentError(f"`{option}` has shape {tuple(given.shape)}. Pass one of shape (n, {expected}).")
+    return widened(inputs.to(passes.inputs.dtype))
+
+
+def serves_all(passes: Passes) -> bool:
+    """Whether the explained input is all that the output depends on, so that a baseline's pass suits every sample."""
+    call, plan = passes.call, passes.plan
+    alone = list(call.arguments.fields) == [plan.feed.path] and passes.mask is None
+    return alone and call.parameter_names is not None and not callable(plan.objective.target)
+
+
+@torch.no_grad()
+def scores_at(passes: Passes, baselines: Tensor) -> Tensor:
+    """`(baselines, samples)`: each sample's score with each baseline in its place."""
+    if not serves_all(passes):
+        return passes.all_scores(
+            len(baselines), lambda rows, draws: baselines[draws, None].expand(-1, *passes.inputs[rows].shape)
+        )
+    task, scores = passes.plan.objective.task, []
+    assert task is not None
+    for part in baselines.split(passes.chunker.size):
+        for logits in passes.runner.logits_of(part, [0] * len(part)):
+            repeated = (
+                logits.expand(len(passes), *logits.shape) if isinstance(logits, Tensor) else [logits] * len(passes)
+            )
+            scores.append(task.score(repeated, passes.shared.outcome))
+    return widened(torch.stack(scores))

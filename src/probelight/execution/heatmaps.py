@@ -1,0 +1,42 @@
+"""From a method's raw values to an `Attribution` with its heatmap."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from probelight.core.attribution import Attribution
+from probelight.core.layout import Layout, Shape
+from probelight.core.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class Heatmaps:
+    """Makes the attributions of some samples, whose inputs have this layout, grid and padding mask."""
+
+    layout: Layout
+    grid: Shape
+    mask: Tensor | None
+
+    def signed(self, values: Tensor, **fields: Any) -> Attribution:
+        """The attribution for input-shaped values whose sign means for or against."""
+        total = self.layout.channels_first(values).sum(1)
+        return Attribution(values, total.abs(), total, **fields)
+
+    def unsigned(self, values: Tensor, **fields: Any) -> Attribution:
+        """The attribution for a gradient, whose sign tells only which way the input would have to move."""
+        return Attribution(values, self.layout.channels_first(values).abs().amax(1), **fields)
+
+    def on_input_grid(self, maps: Tensor, align_corners: bool = False) -> Tensor:
+        """Stretches `(batch, *any grid)` over the input."""
+        mode = ("linear", "bilinear", "trilinear")[maps.ndim - 2]
+        return F.interpolate(maps[:, None], self.grid, mode=mode, align_corners=align_corners)[:, 0]
+
+    def completed(self, found: Attribution, outcome: Outcome) -> Attribution:
+        """Adds the labels and predictions, and clears the padding."""
+        if self.mask is not None:
+            signed = None if found.signed_heatmap is None else found.signed_heatmap.where(self.mask, 0)
+            found = replace(found, heatmap=found.heatmap.where(self.mask, 0), signed_heatmap=signed)
+        known = {name: getattr(outcome, name) for name in ("target", "label", "prediction", "confidence")}
+        return replace(found, mask=self.mask, **known).apply(Tensor.contiguous)

@@ -1,0 +1,177 @@
+"""The scores and gradients of changed versions of some samples, in chunks. Methods are written in these terms."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from probelight.core.messages import Messages
+from probelight.core.outcome import Outcome
+from probelight.core.rows import indices, select, widened
+from probelight.execution.chunks import Chunker
+from probelight.execution.heatmaps import Heatmaps
+from probelight.execution.plan import Needs, Plan
+from probelight.execution.runner import Runner
+from probelight.execution.shared import SharedPass, run_shared_pass
+from probelight.inspection.call import Call
+from probelight.inspection.operations import Interceptor
+from probelight.objectives.classification import Multiclass
+
+Watcher = TypeVar("Watcher", bound=Interceptor)
+
+
+class Passes:
+    """Scores versions of the samples in `call`, which stand at `positions` in the probe.
+
+    `background` holds real samples from outside the probe.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        plan: Plan,
+        chunker: Chunker,
+        seed: int,
+        messages: Messages,
+        needs: Collection[Needs] = (Needs(),),
+        positions: Sequence[int] | None = None,
+        background: Call | None = None,
+    ) -> None:
+        chunker.fit(plan.bytes_per_sample, call.module)
+        self.runner, self.plan, self.chunker, self.seed, self.messages = (
+            Runner(call, plan),
+            plan,
+            chunker,
+            seed,
+            messages,
+        )
+        self.positions = range(call.size) if positions is None else positions
+        self.background, self.layout = background, plan.layout
+        self._needs = needs
+        self._outcome: Outcome | None = None
+        self._shared: SharedPass | None = None
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @property
+    def call(self) -> Call:
+        return self.runner.call
+
+    @property
+    def inputs(self) -> Tensor:
+        return self.runner.inputs
+
+    @property
+    def mask(self) -> Tensor | None:
+        return self.runner.mask
+
+    @property
+    def heatmaps(self) -> Heatmaps:
+        return Heatmaps(self.layout, self.layout.grid(self.inputs), self.mask)
+
+    @property
+    def shared(self) -> SharedPass:
+        """The shared pass, which is made on first use."""
+        if self._shared is None:
+            self._shared = SharedPass.concatenate(
+                [
+                    run_shared_pass(self.runner, self._needs, self.inputs[rows], partial(self._read, rows))
+                    for rows, _ in self.blocks()
+                ]
+            )
+        return self._shared
+
+    def begin(self) -> Self:
+        """Makes the shared pass now, unless each method makes a pass that can stand for it."""
+        if not all(needs.own_pass for needs in self._needs):
+            self.chunker.attempt(lambda: self.shared)
+        return self
+
+    @property
+    def input_gradient(self) -> Tensor:
+        assert self.shared.input_gradient is not None, "the method must ask for it in `needs`"
+        return self.shared.input_gradient
+
+    def own_pass(
+        self, watcher_for: Callable[[slice], Watcher], memory: int = 1
+    ) -> Iterator[tuple[slice, Tensor, Tensor, Watcher]]:
+        """A differentiable pass over the unchanged samples, as the rows, inputs, scores and watcher of each chunk.
+
+        Once it has ended, it stands for the shared pass if there has been none.
+        """
+        parts = []
+        for rows, _ in self.blocks(memory=memory):
+            inputs, watcher = self.inputs[rows].detach().requires_grad_(), watcher_for(rows)
+            with self.runner.lean(), watcher:
+                outcome, scores = self._read(rows, inputs)
+            parts.append(SharedPass(outcome, widened(scores.detach())))
+            yield rows, inputs, scores, watcher
+        self._shared = self._shared or SharedPass.concatenate(parts)
+
+    def variant(self, needs: Needs, samples: list[int], inputs: Tensor) -> "Passes":
+        """New passes for the same classes, on changed versions of `samples` or on a model that has changed since."""
+        other = copy.copy(self)
+        other.runner = Runner(self.call.take(samples), self.plan, inputs.to(self.inputs.dtype))
+        other.positions = [self.positions[sample] for sample in samples]
+        other._needs, other._outcome, other._shared = [needs], self.shared.outcome.take(samples), None
+        return other.begin()
+
+    def blocks(self, draws: int = 1, samples: int | None = None, memory: int = 1) -> Iterator[tuple[slice, slice]]:
+        return self.chunker.blocks(draws, len(self) if samples is None else samples, memory)
+
+    def samples_in(self, rows: slice, draws: int = 1) -> list[int]:
+        """The sample behind each input of a chunk."""
+        return list(range(len(self))[rows]) * draws
+
+    def repeated(self, rows: slice, draws: slice) -> Tensor:
+        """The unchanged samples, once for each draw."""
+        return self.inputs[rows].expand(draws.stop - draws.start, *self.inputs[rows].shape)
+
+    def scores(self, inputs: Tensor, rows: slice) -> Tensor:
+        """The scores of changed versions of the samples `rows`: `(draws, rows, ...)` in, `(draws, rows)` out."""
+        return self.scores_of(inputs.flatten(0, 1), self.samples_in(rows, len(inputs))).view(inputs.shape[:2])
+
+    def scores_of(self, inputs: Tensor, samples: list[int]) -> Tensor:
+        """The score of each input, as a changed version of the sample at the same place in `samples`."""
+        outcome = self.shared.outcome.take(samples)
+        return widened(self.plan.objective.score(*self.runner.forward(inputs, samples), self.call, samples, outcome))
+
+    @torch.no_grad()
+    def all_scores(self, draws: int, inputs: Callable[[slice, slice], Tensor], as_probability: bool = False) -> Tensor:
+        """`(draws, samples)`, where `inputs(rows, draws)` makes each chunk when its turn comes.
+
+        `as_probability` gives the probability of the class, where there is one.
+        """
+        task, target = self.plan.objective.task, self.shared.outcome.target
+        scores = self.shared.score.new_empty(draws, len(self))
+        for rows, some in self.blocks(draws):
+            chunk = inputs(rows, some)
+            if as_probability and isinstance(task, Multiclass) and target is not None:
+                samples = self.samples_in(rows, len(chunk))
+                probabilities = task.probabilities(self.runner.logits_of(chunk.flatten(0, 1), samples))
+                scores[some, rows] = probabilities.gather(1, select(target, samples)[:, None]).view(chunk.shape[:2])
+            else:
+                scores[some, rows] = self.scores(chunk, rows)
+        return scores
+
+    def gradients(self, inputs: Tensor, rows: slice) -> Tensor:
+        """The gradient of `scores`."""
+        inputs = inputs.detach().requires_grad_()
+        with self.runner.lean():
+            scores = self.scores(inputs, rows)
+        return self.runner.backward(scores, [inputs])[0]
+
+    def _read(self, rows: slice, inputs: Tensor) -> tuple[Outcome, Tensor]:
+        """The first pass over the unchanged samples settles the outcome."""
+        samples, objective = self.samples_in(rows), self.plan.objective
+        output, squashes = self.runner.forward(inputs, samples)
+        known = self._outcome if self._shared is None else self._shared.outcome
+        if known is None:
+            outcome = objective.read(output, squashes, self.call, samples, indices(self.positions[rows], inputs.device))
+        else:
+            outcome = known.take(rows)
+        return outcome, objective.score(output, squashes, self.call, samples, outcome)

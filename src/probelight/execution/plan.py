@@ -1,0 +1,87 @@
+"""Everything that is worked out from the trace. A plan holds no tensors of the pass, so it can be kept between runs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from probelight.core.config import Config
+from probelight.core.layout import Layout
+from probelight.core.messages import Messages, NotApplicableError
+from probelight.execution.chunks import footprint
+from probelight.inspection.call import Call
+from probelight.inspection.inputs import Feed, Tokens, choose_feed
+from probelight.inspection.layers import Layer, LayerFinder
+from probelight.inspection.layout import find_layout
+from probelight.inspection.trace import TRACED, trace
+from probelight.objectives.choice import find_objective
+from probelight.objectives.objective import Objective
+from probelight.objectives.task import Task
+
+
+@dataclass(frozen=True)
+class Plan:
+    feed: Feed
+    layout: Layout
+    objective: Objective
+    ignore_detach: bool
+    channels_last: bool  # in memory
+    affine_norms: bool
+    bytes_per_sample: int  # of a pass that keeps its activations
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a method takes from the shared pass."""
+
+    input_gradient: bool = False
+    layer: Layer | None = None
+    layer_gradient: bool = True  # False where the layer's activation is enough
+    own_pass: bool = False  # it takes nothing, and its `Passes.own_pass` can stand for the shared one
+    own: Any = None  # anything else that the method worked out, and wants back
+
+
+class TracedModel:
+    """Traces the model once, and answers the methods' questions about it."""
+
+    def __init__(self, call: Call, config: Config, messages: Messages) -> None:
+        feed = choose_feed(call, config.input)
+        self.module, self.call = call.module, call
+        self.trace = traced = trace(call, feed)
+        layout = find_layout(traced, isinstance(feed, Tokens), config.kind, messages)
+        objective = find_objective(call, feed.path, layout.grid(traced.input), traced, config, messages)
+        channels_last = traced.memory_format == torch.channels_last and layout.channel_axis == 1
+        affine_norms = traced.input.is_cpu and any(op.name == "batch_norm" for op in traced.recorder.operations)
+        bytes_per_sample = footprint(traced.recorder.bytes) // TRACED
+        self.plan = Plan(feed, layout, objective, traced.ignore_detach, channels_last, affine_norms, bytes_per_sample)
+
+        pair = [0] * TRACED
+        positions = torch.zeros(TRACED, dtype=torch.long, device=traced.input.device)
+        outcome = objective.read(traced.output, traced.squashes, call, pair, positions)
+        self.score: Tensor = objective.score(traced.output, traced.squashes, call, pair, outcome)
+
+        name = call.names_of(feed.path)[0] or "the batch"
+        messages.inform(f"explaining {objective.describe()}; input: {name} ({layout.kind}).")
+        if traced.recorder.mixes_samples:
+            messages.warn(
+                "a BatchNorm uses the batch's statistics in eval mode, so each map also depends on the other samples "
+                "of its chunk. Build it with `track_running_stats=True` for maps of single samples."
+            )
+
+    def require_gradient(self) -> None:
+        if not self.trace.differentiable or not self.score.requires_grad:
+            raise NotApplicableError(
+                "The score has no gradient for the input: the model leaves torch or rounds to integers on the way. "
+                "Pass `forward=` or `target=` with a differentiable function."
+            )
+
+    def layer(self, wanted: str | nn.Module | None) -> Layer:
+        self.require_gradient()
+        return self._finder.automatic if wanted is None else self._finder.named(wanted)
+
+    @cached_property
+    def _finder(self) -> LayerFinder:
+        task = self.plan.objective.task or Task(())
+        return LayerFinder(self.module, self.trace, self.plan.layout, self.score, task.dense, task.multiscale)

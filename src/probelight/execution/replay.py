@@ -1,0 +1,80 @@
+"""Passes that differ only from one layer on need the modules before it only once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+
+from probelight.core import trees
+from probelight.execution.passes import Passes
+from probelight.inspection.layers import Layer
+from probelight.inspection.trace import TRACED, Trace
+from probelight.isolation.patches import replaced
+
+
+def finished_by(trace: Trace, layer: Layer) -> list[str]:
+    """The outermost modules that the input goes through once, and that have finished when the layer has."""
+    end = [(output.name, output.call) for output in trace.modules].index((layer.path, layer.call))
+    repeated = {output.name for output in trace.modules if output.call}
+    names = [x.name for x in trace.modules[: end + 1] if x.name not in repeated and not _is_within(layer.path, x.name)]
+    return [name for name in names if not any(_is_within(name, other) for other in names)]
+
+
+class Replay:
+    """Lets the first call of each named module repeat its output, if the score shows that it does nothing else."""
+
+    def __init__(self, passes: Passes, names: Sequence[str]) -> None:
+        self._modules = [passes.call.module.get_submodule(name) for name in names]
+        self._inputs: object = None
+        self._outputs: list[_Output] = []
+        if not self._gives_the_same(passes):
+            self._modules, self._outputs = [], []
+
+    @contextmanager
+    def for_inputs(self, inputs: object) -> Iterator[None]:
+        """`inputs` is anything that is equal exactly when the model's inputs are."""
+        if inputs != self._inputs:
+            self._inputs, self._outputs = inputs, [_Output() for _ in self._modules]
+        with ExitStack() as undo:
+            for module, output in zip(self._modules, self._outputs, strict=True):
+                undo.enter_context(replaced(module, "forward", partial(output.of, module.forward, count())))
+            yield
+
+    def _gives_the_same(self, passes: Passes) -> bool:
+        scores = partial(passes.scores, passes.repeated(slice(0, 1), slice(0, TRACED)), slice(0, 1))
+        plain = scores()
+        try:
+            for _ in ("recording", "replaying"):
+                with self.for_inputs("trial"):
+                    replayed = scores()
+            return torch.equal(plain, replayed)
+        except Exception:  # a module also fills a list, say, that a later one reads
+            return False
+
+
+class _Output:
+    def __init__(self) -> None:
+        self._kept: Any = None
+        self._lent: Any = None
+        self._versions: list[int] | None = None
+
+    def of(self, forward: Callable[..., Any], calls: Iterator[int], /, *args: Any, **kwargs: Any) -> Any:
+        if next(calls):  # on another input, as in a Siamese network
+            return forward(*args, **kwargs)
+        if self._kept is None:
+            self._kept = trees.map_tensors(forward(*args, **kwargs), torch.clone)
+        if self._versions != _versions(self._lent):  # it was edited in place
+            self._lent = trees.map_tensors(self._kept, torch.clone)
+            self._versions = _versions(self._lent)
+        return trees.map_tensors(self._lent, lambda tensor: tensor)  # new containers, as a list may be emptied
+
+
+def _versions(output: Any) -> list[int]:
+    return [tensor._version for tensor in trees.tensors(output).values()]
+
+
+def _is_within(name: str, other: str) -> bool:
+    return name.startswith(f"{other}.")

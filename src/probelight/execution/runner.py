@@ -1,0 +1,53 @@
+"""Single forward and backward passes on changed versions of some samples."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probelight.core.rows import widened
+from probelight.execution.norms import AffineNorms
+from probelight.execution.plan import Plan
+from probelight.inspection.call import Call
+from probelight.inspection.operations import ScoreKeeper, Squash
+
+# Gradients in float16 underflow to zero. Scaling the score by a power of two prevents that and is exact.
+HALF_PRECISION_SCALE = 256.0
+
+
+class Runner:
+    """Runs the model with another tensor in the place of the explained input. It knows nothing of chunks or scores."""
+
+    def __init__(self, call: Call, plan: Plan, inputs: Tensor | None = None) -> None:
+        self.call, self.plan = call, plan
+        self.inputs = plan.feed.read(call).detach() if inputs is None else inputs
+        self.mask = plan.feed.mask(call)
+        self._others = plan.feed.others(call)
+
+    def forward(self, inputs: Tensor, samples: list[int]) -> tuple[Any, list[Squash]]:
+        """The output, and the softmaxes and sigmoids on the way. Each input is a version of its sample in `samples`."""
+        order = torch.channels_last if self.plan.channels_last else torch.contiguous_format
+        fed = inputs.to(self.inputs.dtype, copy=True, memory_format=order)  # the model may edit its input in place
+        call = replace(self.call, arguments=self._others.take(samples))
+        with ScoreKeeper(self.plan.ignore_detach) as keeper:
+            return self.plan.feed.run(call, fed), keeper.squashes
+
+    def logits_of(self, inputs: Tensor, samples: list[int]) -> Tensor:
+        logits: Tensor = self.plan.objective.logits(*self.forward(inputs, samples))
+        return logits
+
+    def backward(self, scores: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
+        """The gradient of the scores' sum for each source, in at least float32."""
+        if not scores.requires_grad:  # as when a detector finds nothing
+            return [widened(torch.zeros_like(source)) for source in sources]
+        half = self.inputs.dtype == torch.float16 or torch.is_autocast_enabled(scores.device.type)
+        seed = torch.full_like(scores, HALF_PRECISION_SCALE if half else 1.0)
+        gradients = torch.autograd.grad(scores, sources, seed, materialize_grads=True)
+        return [widened(gradient) / HALF_PRECISION_SCALE if half else widened(gradient) for gradient in gradients]
+
+    def lean(self) -> AbstractContextManager[Any]:
+        """A context for a cheaper differentiated pass. Enter it before rules, which must see the model's own steps."""
+        return AffineNorms() if self.plan.affine_norms else nullcontext()

@@ -1,0 +1,200 @@
+"""Which input is explained, and how a changed version of it gets into the model."""
+
+from collections.abc import Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from probelight.core import trees
+from probelight.core.batch import Batch, is_image_list
+from probelight.core.messages import NotApplicableError, ProbelightError, unknown
+from probelight.core.trees import Path
+from probelight.inspection import names
+from probelight.inspection.call import Call
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A floating-point tensor among the arguments."""
+
+    path: Path
+
+    def given(self, call: Call) -> Any:
+        """The input as the model gets it."""
+        return call.arguments.fields[self.path]
+
+    def read(self, call: Call) -> Tensor:
+        """The tensor that attributions are about, for every sample of `call`."""
+        return self.convert(call, self.given(call))
+
+    def others(self, call: Call) -> Batch:
+        """The arguments that `run` reads. It replaces this input, so no chunk need copy that."""
+        return call.arguments.replace(self.path, torch.empty(call.size, 0))
+
+    def convert(self, call: Call, given: Tensor) -> Tensor:
+        """Brings a tensor in the user's form, such as a baseline, into the form that is explained."""
+        return given
+
+    def run(self, call: Call, explained: Tensor) -> Any:
+        return call.function(call.arguments.replace(self.path, explained).tree)
+
+    def mask(self, call: Call) -> Tensor | None:
+        """Which positions are not padding."""
+        return None
+
+
+@dataclass(frozen=True)
+class ImageList(Feed):
+    """A list of images. Those of one call have one size."""
+
+    def read(self, call: Call) -> Tensor:
+        return torch.stack(list(self.given(call)))
+
+    def run(self, call: Call, explained: Tensor) -> Any:
+        return call.function(call.arguments.replace(self.path, [image.clone() for image in explained]).tree)
+
+    def mask(self, call: Call) -> Tensor:
+        images = self.read(call)
+        return torch.ones_like(images[:, 0], dtype=torch.bool)  # it is padded along with the maps
+
+
+@dataclass(frozen=True)
+class Pixels(Feed):
+    """Integers that the model scales itself. They are explained as floats, per grey level."""
+
+    dtype: torch.dtype
+    divisor: float  # 255 for a model that scales integers but leaves floats alone
+
+    def convert(self, call: Call, given: Tensor) -> Tensor:
+        return given.to(self.dtype)
+
+    def run(self, call: Call, explained: Tensor) -> Any:
+        return super().run(call, explained / self.divisor)
+
+
+@dataclass(frozen=True)
+class Tokens(Feed):
+    """Token ids, explained at the output of their embedding."""
+
+    embedding: str
+    time_major: bool  # the model transposes the ids before it embeds them
+
+    def others(self, call: Call) -> Batch:
+        return call.arguments
+
+    def convert(self, call: Call, given: Tensor) -> Tensor:
+        if given.is_floating_point():
+            return given
+        with torch.no_grad():
+            vectors: Tensor = call.module.get_submodule(self.embedding)(given)
+        return vectors
+
+    def run(self, call: Call, explained: Tensor) -> Any:
+        ids = self.given(call)
+
+        def swap(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+            if args and _is_ids(args[0], ids.T if self.time_major else ids):
+                return explained.transpose(0, 1).contiguous() if self.time_major else explained
+            return output  # the embedding is shared with another input
+
+        with call.module.get_submodule(self.embedding).register_forward_hook(swap, prepend=True):
+            return call.function(call.arguments.tree)
+
+    def mask(self, call: Call) -> Tensor | None:
+        ids = self.given(call)
+        for batch in (call.arguments, call.batch):
+            for path, tensor in batch.tensors.items():
+                if path[-1:] == (names.PADDING_MASK,) and tensor.shape == ids.shape:
+                    return tensor.bool()
+        padding: Any = call.module.get_submodule(self.embedding).padding_idx
+        return None if padding is None else torch.ne(ids, padding)
+
+
+def choose_feed(call: Call, wanted: Hashable | None) -> Feed:
+    """The input named `wanted`, or else the largest floating-point one or the token ids."""
+    fields = {path: x for path, x in call.arguments.fields.items() if isinstance(x, Tensor) or is_image_list(x)}
+    if wanted is not None:
+        named = [path for path in fields if wanted in call.names_of(path)]
+        if not named:
+            raise unknown("input", str(wanted), [str(call.names_of(path)[0]) for path in fields])
+        fields = {named[0]: fields[named[0]]}
+    else:
+        fields = {path: x for path, x in fields.items() if not _is_auxiliary(call, path)} or fields
+
+    embedded: dict[Path, Tokens] | None = None
+    for path in sorted(fields, key=lambda path: fields[path][0].numel(), reverse=True):
+        field = fields[path]
+        if is_image_list(field):
+            return ImageList(path)
+        if field.is_floating_point():
+            return Feed(path)
+        if field.dtype == torch.uint8 or field.ndim > 3:
+            return _pixel_feed(call, path)
+        embedded = _embedded_fields(call, fields) if embedded is None else embedded
+        if path in embedded:
+            return next(iter(embedded.values()))
+    error = ProbelightError if wanted is None else NotApplicableError
+    raise error(
+        "The model gets no floating-point input, and no token ids that go whole into an `nn.Embedding`. "
+        "Pass `forward=`, a function (module, batch) -> output that starts from such an input, and `input=` to name it."
+    )
+
+
+def _is_auxiliary(call: Call, path: Path) -> bool:
+    return any(names.is_label(name) or names.is_mask(name) for name in call.names_of(path)[:2])
+
+
+def _is_ids(seen: Any, ids: Tensor) -> bool:
+    if not isinstance(seen, Tensor) or seen.shape != ids.shape:
+        return False
+    return seen.is_set_to(ids) or bool((seen == ids).all())  # the first needs no wait for a GPU
+
+
+def _embedded_fields(call: Call, fields: dict[Path, Any]) -> dict[Path, Tokens]:
+    """The fields that an embedding reads, the largest vocabulary first: words before token types."""
+    pair = call.take([0, call.size - 1])
+    candidates = {path: ids for path, ids in pair.arguments.tensors.items() if path in fields and ids.ndim == 2}
+    found: list[tuple[int, Tokens]] = []
+
+    def watch(name: str, embedding: nn.Embedding) -> Any:
+        def record(_: nn.Module, args: tuple[Any, ...]) -> None:
+            for path, ids in candidates.items():
+                if args and (_is_ids(args[0], ids) or _is_ids(args[0], ids.T)):
+                    found.append((embedding.num_embeddings, Tokens(path, name, not _is_ids(args[0], ids))))
+
+        return embedding.register_forward_pre_hook(record)
+
+    with ExitStack() as hooks, torch.no_grad():
+        for name, part in call.module.named_modules():
+            if isinstance(part, nn.Embedding):
+                hooks.enter_context(watch(name, part))
+        pair.function(pair.arguments.tree)
+    return {feed.path: feed for _, feed in sorted(found, key=lambda entry: -entry[0])}
+
+
+@torch.no_grad()
+def _pixel_feed(call: Call, path: Path) -> Pixels:
+    """Finds the floats for which the model gives the output that it gives for the integers."""
+    dtype = next((w.dtype for w in call.module.parameters() if w.is_floating_point()), torch.get_default_dtype())
+    pair = call.take([0, 0])
+    expected = trees.tensors(pair.function(pair.take([0, 1]).arguments.tree)).values()
+    gaps = {}
+    for feed in (Pixels(path, dtype, 1), Pixels(path, dtype, 255)):
+        outputs = trees.tensors(feed.run(pair.take([0, 1]), feed.read(pair))).values()
+        gaps[feed] = max(_relative_gap(*both) for both in zip(outputs, expected, strict=True))
+    closest = min(gaps, key=gaps.__getitem__)
+    if gaps[closest] > torch.finfo(dtype).eps ** 0.5:
+        raise ProbelightError(
+            "The model takes integer pixels and gives another output for the same pixels as floats, so it has no "
+            "gradient for them. Pass `forward=`, a function (module, batch) -> output that also takes float pixels."
+        )
+    return closest
+
+
+def _relative_gap(output: Tensor, expected: Tensor) -> float:
+    if output.shape != expected.shape:
+        return torch.inf
+    return float(((output.float() - expected.float()).norm() / expected.float().norm()).nan_to_num(0))

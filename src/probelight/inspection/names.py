@@ -1,0 +1,48 @@
+"""Every guess that rests on a name: of a batch's field, an output, a submodule, a class or an attribute."""
+
+import re
+from collections.abc import Hashable
+
+LOGITS = ("logits", "logit", "out", "output", "pred", "preds", "prediction", "predictions", "scores", "probs")
+PADDING_MASK = "attention_mask"
+
+# Attributes of the user's data set, model or configuration.
+CLASS_ATTRIBUTES = ("classes", "class_names", "id2label")
+FEATURE_ATTRIBUTES = ("feature_names",)
+LABEL_ATTRIBUTES = ("targets", "labels", "_labels", "y")
+TOKENIZER_ATTRIBUTE = "tokenizer"
+
+_LABEL = re.compile(r"(.*_)?(labels?|targets?|y|class(es)?|category|gt)(_ids?|_idx|_index)?", re.IGNORECASE)
+_IDENTIFIER = re.compile(r"(.*_)?(ids?|idxs?|index|indices|uid|lengths?|lens?|weights?)", re.IGNORECASE)
+_REGION = re.compile(r"(object_|seg_|segmentation_)?masks?|b?box(es)?")
+_LOSS = re.compile(r"loss|criterion", re.IGNORECASE)
+
+
+def is_label(name: Hashable) -> bool:
+    return bool(_LABEL.fullmatch(str(name)))
+
+
+def is_identifier(name: Hashable) -> bool:
+    """Whether the field holds numbers about a sample that are no labels: its id, length or weight."""
+    return bool(_IDENTIFIER.fullmatch(str(name)))
+
+
+def is_mask(name: Hashable) -> bool:
+    return "mask" in str(name)
+
+
+def is_region(name: Hashable) -> bool:
+    """Whether the field holds the masks or boxes of objects."""
+    return bool(_REGION.fullmatch(str(name)))
+
+
+def is_loss_module(path: str) -> bool:
+    return bool(_LOSS.search(path))
+
+
+def is_norm_layer(module: object) -> bool:
+    return "norm" in type(module).__name__.lower()
+
+
+def is_normalize_transform(transform: object) -> bool:
+    return "Normalize" in type(transform).__name__

@@ -1,0 +1,147 @@
+"""Finding the logits in a model's output."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from probelight.core import trees
+from probelight.core.config import Config
+from probelight.core.layout import Shape
+from probelight.core.messages import Messages, ProbelightError, unknown
+from probelight.core.trees import Path
+from probelight.inspection import names
+from probelight.inspection.graph import node_of, only_source, operation_name, upstream
+from probelight.inspection.grids import makes_maps
+from probelight.inspection.operations import Squash
+from probelight.inspection.trace import TRACED, Trace
+
+CUSTOM_SCORE = (
+    "Pass `target=`, a function (output, batch) -> one score per sample, or a `forward=` that returns logits."
+)
+
+# After these, a probability is still that probability, in another shape or on another scale.
+_RESHAPING = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Permute", "Transpose", "Alias", "Select"}
+KEEPS_ORDER = _RESHAPING | {"ToCopy", "Clone", "Log", "Exp", "Clamp", "ClampMin", "Add"}
+
+
+class UnreadableOutputError(ProbelightError):
+    def __init__(self, found: str) -> None:
+        super().__init__(f"The model's output cannot be read as class scores: {found}. {CUSTOM_SCORE}")
+
+
+@dataclass(frozen=True)
+class Readout:
+    """Where the logits are: at `path` in the output, or going into the pass's `squash`th softmax or sigmoid."""
+
+    path: Path
+    squash: int | None  # counted from the end, as a pass may skip earlier ones
+    after_sigmoid: bool
+    shape: Shape  # of one sample's logits: (outputs, *grid)
+
+    def logits(self, output: Any, squashes: list[Squash]) -> Tensor:
+        if self.squash is None:
+            logits: Tensor = trees.member(output, self.path)
+        else:
+            logits = _classes_second(squashes[self.squash])
+        # The reshape also restores the batch axis that a model's `squeeze()` took from a chunk of one.
+        return logits if logits.shape[1:-2] == self.shape[:-2] and logits.ndim > 3 else logits.reshape(-1, *self.shape)
+
+
+def is_detection(output: Any) -> bool:
+    """One mapping of boxes, labels and scores for each image, as torchvision's detectors return."""
+    return isinstance(output, list | tuple) and all(
+        isinstance(found, Mapping) and {"boxes", "labels", "scores"} <= found.keys() for found in output or [None]
+    )
+
+
+def find_readout(trace: Trace, input_grid: Shape, config: Config, messages: Messages) -> Readout:
+    path, scores = _choose_tensor(trace, config.output, messages)
+    squash = _final_squash(scores, trace.squashes)
+    if squash is not None:
+        scores = _classes_second(trace.squashes[squash])
+    elif scores.ndim == 2 and scores.shape[1] > 1 and _are_probabilities(scores):
+        messages.warn(
+            "the model returns probabilities, and no final softmax is in sight, so the probabilities are explained. "
+            "They can rise merely because other classes fall. Pass `forward=`, a function that returns logits."
+        )
+    shape = tuple(scores.shape[1:])
+    if (sum(size > 1 for size in shape) <= 1 and len(shape) != len(input_grid) > 1) or scores[0].numel() == 1:
+        shape = (scores[0].numel(),)
+    elif len(shape) == len(input_grid) > 1:
+        shape = (1, *shape)  # a mask without its channel axis
+    if len(shape) > 1 and not _is_mask(shape, input_grid, trace, declared=config.task == "segmentation"):
+        raise UnreadableOutputError(
+            f"it has shape (batch, {', '.join(map(str, scores.shape[1:]))}), "
+            "which is neither one score for each class nor a mask over the input with its classes first"
+        )
+    return Readout(path, squash, squash is not None and trace.squashes[squash].axis is None, shape)
+
+
+def _is_mask(shape: Shape, input_grid: Shape, trace: Trace, declared: bool) -> bool:
+    """Counting axes is not enough: queries by classes, or steps by letters, are as many as an image has."""
+    channels, grid = shape[0], shape[1:]
+    if len(grid) != len(input_grid):
+        return False
+    if declared:
+        return True
+    if len(grid) == 1:
+        return grid == input_grid and channels != grid[0]  # if they are as many, the classes may well be last
+    scales = [((cells - 1) / size, (cells + 1) / size) for cells, size in zip(grid, input_grid, strict=True)]
+    in_proportion = max(least for least, _ in scales) < min(most for _, most in scales)
+    return in_proportion or any(
+        op.output_shape[2:] == grid and (makes_maps(op.name) or op.name == "pixel_shuffle")
+        for op in trace.recorder.operations
+    )
+
+
+def _choose_tensor(trace: Trace, wanted: Hashable | None, messages: Messages) -> tuple[Path, Tensor]:
+    found = trees.tensors(trace.output)
+    usable = {path: x for path, x in found.items() if x.is_floating_point() and x.shape[:1] == (TRACED,)}
+    if not usable:
+        shapes = ", ".join(f"{tuple(x.shape)} {x.dtype}" for x in found.values()) or "no tensor"
+        raise UnreadableOutputError(
+            f"for {TRACED} samples it is a {type(trace.output).__name__} with {shapes}, "
+            "and holds no floating-point tensor with a row for each sample"
+        )
+    for name in names.LOGITS if wanted is None else [wanted]:
+        for path, tensor in usable.items():
+            if name in (trees.dotted(path), *path[-1:]):
+                return path, tensor
+    if wanted is not None:
+        raise unknown("output", str(wanted), map(trees.dotted, usable))
+    # Features and hidden states lead to the logits, and the logits lead to nothing else.
+    sources = {path: upstream([node_of(x)]) - {node_of(x)} for path, x in usable.items()}
+    ends = [path for path, x in usable.items() if not any(node_of(x) in nodes for nodes in sources.values())]
+    ends.sort(key=lambda path: (not usable[path].requires_grad, len(path)))
+    if len({id(usable[path]) for path in ends if usable[path].requires_grad}) > 1:
+        listed = ", ".join(map(trees.dotted, ends))
+        messages.warn(f"the model has several outputs ({listed}). The first is explained; choose with `output=`.")
+    return ends[0], usable[ends[0]]
+
+
+def _final_squash(scores: Tensor, squashes: list[Squash]) -> int | None:
+    """The softmax or sigmoid that the model ends in. Of two in a row, the first."""
+    batched = {
+        index: squash for index, squash in enumerate(squashes, -len(squashes)) if squash.input.shape[:1] == (TRACED,)
+    }
+    by_node = {squash.output.grad_fn: index for index, squash in batched.items()}
+    found = next((index for index, squash in batched.items() if squash.output is scores), None)
+    node = scores.grad_fn
+    while node is not None:
+        if node in by_node:
+            found = by_node[node]
+            node = squashes[found].input.grad_fn
+        else:
+            node = only_source(node) if operation_name(node) in KEEPS_ORDER else None
+    return found
+
+
+def _classes_second(squash: Squash) -> Tensor:
+    return squash.input if squash.axis is None or squash.input.ndim < 3 else squash.input.movedim(squash.axis, 1)
+
+
+def _are_probabilities(scores: Tensor) -> bool:
+    scores = scores.detach().float()
+    return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-5).all())

@@ -1,0 +1,1 @@
+"""How the user's step gets from a batch to its scores."""

@@ -1,0 +1,1 @@
+"""What keeps training untouched while we run the model."""

@@ -1,0 +1,144 @@
+"""Scratch state: whatever is written to a model or a data set inside the block is undone at its end.
+
+Objects keep their identity, so closures, bound methods and compiled wrappers go on working. What changes is what they
+hold. Weights become detached views whose writes are undone, other tensors become copies, and every container gets its
+contents back.
+"""
+
+import dataclasses
+import inspect
+import operator
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.data import Dataset, Sampler
+
+from probelight.isolation.randomness import GENERATORS, borrow_generator
+from probelight.isolation.weights import restored_weights
+
+# A longer container is data, such as file names or a vocabulary. It is restored, but its items are not visited.
+LONGEST_VISITED = 2048
+
+
+@contextmanager
+def restored_state(roots: Iterable[Any], seed: int) -> Iterator[None]:
+    roots = list(roots)
+    with ExitStack() as undo:
+        snapshot = _Snapshot(seed, undo)
+        for root in roots:
+            snapshot.enter(root, in_model=False)
+        with restored_weights([*roots, *(value for _, value in snapshot.seen.values())]):
+            yield
+
+
+class _Snapshot:
+    def __init__(self, seed: int, undo: ExitStack) -> None:
+        self.seed = seed
+        self.undo = undo
+        self.seen: dict[int, tuple[Any, Any]] = {}  # the original is held so that its id is not used again
+        # Most are a module's unused hook tables. An undo step for each would wake the garbage collector.
+        self.empty: list[Any] = []
+        undo.callback(self.clear_empty)
+
+    def enter(self, owner: Any, in_model: bool) -> None:
+        if not hasattr(owner, "__dict__") or inspect.isroutine(owner) or inspect.isclass(owner):
+            return
+        if isinstance(owner, nn.Module) and is_sharded(owner):
+            self.seen[id(owner._parameters)] = (owner._parameters, owner._parameters)  # FSDP swaps these itself
+        # A data set's tensors are its samples: too large to copy, and only read.
+        self.stand_in(vars(owner), isinstance(owner, nn.Module) or (in_model and not isinstance(owner, Dataset)))
+
+    def stand_in(self, value: Any, in_model: bool) -> Any:
+        """What takes the place of `value` in the block. Only tensors, arrays and tuples of them, are replaced."""
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if id(value) in self.seen:
+            return self.seen[id(value)][1]
+        if isinstance(value, Tensor):
+            if in_model:
+                self.seen[id(value)] = (value, _stand_in_tensor(value))
+                return self.seen[id(value)][1]
+            return value
+        if isinstance(value, np.ndarray) and in_model and not isinstance(value, np.memmap):
+            return self.seen.setdefault(id(value), (value, value.copy()))[1]
+        if type(value) is tuple and len(value) <= LONGEST_VISITED:
+            items = tuple(self.stand_in(item, in_model) for item in value)
+            return value if all(map(operator.is_, items, value)) else items
+        if isinstance(value, dict | list | deque | set) and not value:
+            self.empty.append(value)
+            return value
+        self.seen[id(value)] = (value, value)
+        if isinstance(value, dict | list | deque | set):
+            self.borrow_container(value, in_model)
+        elif isinstance(value, GENERATORS):
+            borrow_generator(value, self.seed, self.undo)
+        elif _is_safe_to_enter(value):
+            self.enter(value, in_model)
+        return value
+
+    def clear_empty(self) -> None:
+        for container in filter(None, self.empty):
+            container.clear()
+
+    def borrow_container(self, container: Any, in_model: bool) -> None:
+        contents = dict(container) if isinstance(container, dict) else list(container)
+        self.undo.callback(_restore, container, contents)
+        if isinstance(container, set) or len(container) > LONGEST_VISITED:
+            return
+        for key, item in contents.items() if isinstance(contents, dict) else enumerate(contents):
+            stand_in = self.stand_in(item, in_model)
+            if stand_in is not item:
+                container[key] = stand_in
+
+
+def _is_safe_to_enter(value: Any) -> bool:
+    """Modules, transforms, records and the user's own helpers. A Trainer or a queue may be in use by other threads."""
+    if callable(value) or dataclasses.is_dataclass(value) or isinstance(value, Dataset | Sampler | SimpleNamespace):
+        return True
+    attributes = getattr(value, "__dict__", {}).values()
+    return _is_users_class(type(value)) and not any(type(x).__module__ in ("threading", "_thread") for x in attributes)
+
+
+def _is_users_class(kind: type) -> bool:
+    def is_library(name: str) -> bool:
+        file = getattr(sys.modules.get(name), "__file__", None) or ""
+        return name.partition(".")[0] in sys.stdlib_module_names or "-packages" in file
+
+    return not any(
+        is_library(base.__module__)
+        for base in kind.__mro__
+        if base.__module__ not in ("abc", "typing") and base is not object
+    )
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return any(hasattr(weight, "device_mesh") for weight in module._parameters.values())
+
+
+def _stand_in_tensor(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, nn.Parameter):
+        return tensor.detach().clone()  # the copy of an inference tensor is a normal one, which autograd accepts
+    if type(tensor) is not nn.Parameter:
+        return tensor  # a subclass may not survive being rebuilt; it is only read
+    weight = nn.Parameter(tensor.clone() if tensor.is_inference() else tensor.detach(), requires_grad=False)
+    vars(weight).update(vars(tensor))
+    return weight
+
+
+def _restore(container: Any, contents: Any) -> None:
+    same_keys = len(container) == len(contents) and all(map(operator.is_, container, contents))
+    if isinstance(container, dict):
+        if not same_keys:
+            container.clear()
+        if not same_keys or not all(map(operator.is_, container.values(), contents.values())):
+            for key, item in contents.items():
+                container[key] = item
+    elif not same_keys:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(contents)

@@ -1,0 +1,137 @@
+"""The hooks that all three callbacks share. They tell a `Monitor` when to run."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from probelight.core.config import Config
+from probelight.core.messages import Messages
+from probelight.core.moment import Moment
+from probelight.data.probe import Probe
+from probelight.data.selection import is_indexable
+from probelight.isolation.context import is_unbuilt
+from probelight.lightning import internals
+from probelight.lightning.loop import TrainerLoop, has_validation
+from probelight.lightning.monitored_keys import Publisher
+from probelight.lightning.packages import Callback
+from probelight.lightning.strategies import ranks_of, why_unsupported
+from probelight.monitor.monitor import Monitor
+from probelight.monitor.run import Analysis
+from probelight.output.history.writing import HistoryWriter
+
+
+class MonitorCallback(Callback):
+    """Runs before training, and in each validation or test.
+
+    A run comes right after a batch, because only there are the weights surely those that validation sees: weight
+    averaging swaps them at the epoch's start and end, before or after us. That is the first batch, or the last one
+    where samples have to be copied out of the batches.
+    """
+
+    def __init__(
+        self,
+        analysis: Analysis[Any],
+        probes: Mapping[str, Probe],
+        config: Config,
+        save_dir: str | os.PathLike[str] | None = None,
+        keep: int | None = None,
+    ) -> None:
+        self.name = name = config.name
+        messages = Messages(f"{type(self).__name__}[{name}]" if name != "xai" else type(self).__name__)
+        history = None if save_dir is None else HistoryWriter(save_dir, keep, messages)
+        # Not `monitor`: Lightning's own callbacks keep the key that they watch under that name.
+        self._monitor = Monitor(analysis, probes, config, messages, history)
+        self._publisher = Publisher(name, analysis.section, messages)
+        self._enabled, self._due = True, False
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        monitor = self._monitor
+        monitor.messages.silent = not trainer.is_global_zero
+        reason = why_unsupported(trainer.strategy, monitor.config.sharded)
+        self._enabled = reason is None
+        if reason is not None:
+            if stage != "predict":
+                monitor.messages.warn(f"switched off. {reason}")
+            return
+        if stage == "fit" and not trainer.global_step:  # a checkpoint's state is loaded after this
+            monitor.begin_training()
+        monitor.open(ranks_of(trainer), testing=stage == "test")
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._monitor.close()
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        """Refuses a wrong layer name now, even if the first samples come only after an epoch."""
+        self._monitor.analysis.check(pl_module)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._monitor.schedule.start_clock()
+        if self._enabled and not has_validation(trainer):
+            self._monitor.do_without_validation()
+        if self._enabled and not is_unbuilt(pl_module):
+            self._run(trainer, pl_module, "before")
+        self._monitor.faults.training_has_begun = True
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._due = not has_validation(trainer) and self._take_turn(trainer)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._due and trainer.is_last_batch:  # ahead of every callback that monitors us at the epoch's end
+            self._run_if_due(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._run_if_due(trainer, pl_module)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._due = not trainer.sanity_checking and self._take_turn(trainer)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._due or (self._enabled and trainer.sanity_checking):
+            self._monitor.offer(TrainerLoop(trainer), batch, batch_idx == 0, dataloader_idx, self._due)
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._due and (internals.is_last_batch(trainer) or all(map(is_indexable, TrainerLoop(trainer).loaders(0)))):
+            self._run_if_due(trainer, pl_module)
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._run_if_due(trainer, pl_module)
+
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+
+    @property
+    def state_key(self) -> str:
+        return f"{type(self).__name__}[{self.name}]"
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._monitor.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._monitor.load_state_dict(state_dict)
+
+    def _take_turn(self, trainer: Any) -> bool:
+        if not self._enabled or trainer.state.fn != "fit":
+            return self._enabled
+        if self._monitor.schedule.next_is_due(ranks_of(trainer)):
+            return True
+        watchers = self._publisher.watchers(trainer)
+        if watchers:
+            self._monitor.messages.inform(f"running at every validation, because {watchers[0].key} is monitored.")
+        return bool(watchers)
+
+    def _run_if_due(self, trainer: Any, module: Any) -> None:
+        if self._due:
+            self._due = False
+            self._publisher.publish(trainer, self._run(trainer, module, trainer.state.fn.value))
+
+    def _run(self, trainer: Any, module: Any, stage: str) -> dict[str, float]:
+        moment = Moment(stage, trainer.current_epoch, internals.logging_step(trainer))
+        scalars = self._monitor.run(module, TrainerLoop(trainer), moment)
+        trainer.should_stop |= any(results.stop_training for results in self._monitor.results.values())
+        return scalars

@@ -1,0 +1,100 @@
+"""A Trainer, as the loop around a run."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from probelight.core import trees
+from probelight.core.batch import Batch
+from probelight.core.libraries import defines, is_a
+from probelight.data.samples import Samples
+from probelight.isolation.context import isolated
+from probelight.isolation.state import restored_state
+from probelight.lightning import internals
+from probelight.lightning.strategies import ranks_of
+from probelight.monitor.loop import Loop
+from probelight.output.loggers.routing import Writer, writers_for
+
+
+class TrainerLoop(Loop):
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self.datamodule = trainer, trainer.datamodule
+        self.ranks = ranks_of(trainer)
+        self.shows_progress = trainer.is_global_zero and getattr(trainer.progress_bar_callback, "is_enabled", False)
+        if trainer.testing:
+            self.step = "test_step"
+        elif trainer.state.fn == "validate" or has_validation(trainer):
+            self.step = "validation_step"
+        elif trainer.lightning_module.automatic_optimization:  # a step that runs its own optimizers cannot be tried
+            self.step = "training_step"
+
+    def loaders(self, seed: int) -> list[Any]:
+        isolation = self.isolated(self.trainer.lightning_module, seed)
+        return internals.loaders(self.trainer, has_validation(self.trainer), isolation)
+
+    def sampler_of(self, loader: Any) -> Any:
+        return internals.unwrapped_sampler(super().sampler_of(loader))
+
+    @contextmanager
+    def isolated(self, model: nn.Module, seed: int) -> Iterator[None]:
+        with (
+            isolated(model, seed),
+            restored_state([self.datamodule], seed),
+            as_validation(self.trainer),
+            muted(self.trainer, model),
+        ):
+            yield
+
+    def as_step_gets_it(self, model: nn.Module, samples: Samples, loader: int) -> Batch:
+        """A copy of the samples, after the conversion and the batch hooks that Lightning applies."""
+        if samples.transformed:
+            return super().as_step_gets_it(model, samples, loader)
+        tree = self.trainer.precision_plugin.convert_input(trees.map_tensors(samples.batch.tree, torch.clone))
+        tree = internals.before_batch_transfer(model, tree, loader)
+        return Batch.of(self.trainer.strategy.batch_to_device(tree, dataloader_idx=loader), samples.batch.size)
+
+    def precision(self, model: nn.Module, batch: Batch) -> AbstractContextManager[Any]:
+        """The Trainer's precision, except for a float32 model: under mixed precision single gradients are far off."""
+        tensors = chain(model.parameters(), batch.tensors.values())
+        plain = all(x.dtype == torch.float32 for x in tensors if x.is_floating_point() and x.ndim > 1)
+        return nullcontext() if plain else self.trainer.precision_plugin.forward_context()
+
+    def writers(self) -> list[tuple[str, Writer]]:
+        return writers_for(self.trainer.loggers, self.trainer.default_root_dir, internals.key_prefix)
+
+
+def has_validation(trainer: Any) -> bool:
+    return bool(trainer.enable_validation) and defines(trainer.lightning_module, "validation_step")
+
+
+@contextmanager
+def as_validation(trainer: Any) -> Iterator[None]:
+    """Puts the Trainer into its validation stage. Batch hooks often augment when `trainer.training`."""
+    stage = trainer.state.stage
+    try:
+        if not trainer.evaluating:
+            trainer.validating = True
+        yield
+    finally:
+        trainer.state.stage = stage
+
+
+@contextmanager
+def muted(trainer: Any, module: Any) -> Iterator[None]:
+    """Keeps what the model logs about our samples out of the user's metrics. Isolation undoes these edits."""
+    for part in module.modules():
+        if is_a(part, "LightningModule"):
+            vars(part).update(log=_ignore, log_dict=_ignore)
+        for key, hook in list(part._forward_hooks.items()):
+            if str(getattr(hook, "__module__", "")).startswith("wandb."):  # from `wandb.watch`
+                del part._forward_hooks[key]
+    with internals.without_loggers(trainer):
+        yield
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""The coalitions that KernelSHAP evaluates."""

@@ -1,0 +1,1 @@
+"""A run from start to end, and what is kept between runs. Nothing here knows Lightning."""

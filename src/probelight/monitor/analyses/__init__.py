@@ -1,0 +1,1 @@
+"""What each of the three callbacks computes in a run."""

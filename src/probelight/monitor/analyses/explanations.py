@@ -1,0 +1,141 @@
+"""Attribution maps and their statistics: the work of `ExplanationMonitor`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from probelight.core.annotated import AnnotatedSamples
+from probelight.core.arguments import loaded
+from probelight.core.attribution import Attribution
+from probelight.core.messages import require_count
+from probelight.core.results import Results
+from probelight.core.rows import spaced
+from probelight.inspection.call import Call
+from probelight.inspection.regions import RegionSpec, region_fields, regions_in
+from probelight.methods.registry import MethodSpec, build_methods
+from probelight.metrics.functional import is_nonfinite
+from probelight.metrics.localisation import cut_objects
+from probelight.metrics.summary import FREE, MetricSpec, Summary
+from probelight.monitor.explainer import Explainer, Explanation
+from probelight.monitor.run import Analysis, Run
+from probelight.output.pictures.tiles.images import natural_images
+
+IN_TABLE = ("entropy", "drift", "completeness_error")  # of the free statistics
+
+
+@dataclass(frozen=True)
+class RankMaps:
+    """The maps that one rank made, for the samples at `rows` in the probe."""
+
+    explanation: Explanation | None  # None on a rank that has no sample to explain
+    rows: Sequence[int] = ()
+    objects: Tensor | None = None  # masks for all the samples, from rank zero
+
+
+class Explanations(Analysis[RankMaps]):
+    def __init__(
+        self,
+        methods: Sequence[MethodSpec] | MethodSpec | None = None,
+        metrics: Sequence[MetricSpec] | MetricSpec | None = None,
+        masks: RegionSpec | None = None,
+        background: int = 16,
+    ) -> None:
+        self.methods, self._methods_are_default = build_methods(methods), methods is None
+        self.background = require_count("background", background) * any(m.uses_background for m in self.methods)
+        self.summary, self.masks = Summary(metrics), loaded("masks", masks)
+
+    def check(self, model: nn.Module) -> None:
+        for method in self.methods:
+            method.check(model)
+
+    def measure(self, run: Run, call: Call) -> RankMaps:
+        size, worst, ranks = run.samples.size, run.state.probe.worst, run.loop.ranks
+        probe = call.take(range(size))
+        explainer = run.state.plan = run.state.plan or self._prepare(run, probe)
+        chosen = range(size) if worst is None else explainer.worst(probe, worst, run.chunker)
+        rows = [chosen[place] for place in ranks.rows_among(len(chosen))]
+        if not rows:
+            return RankMaps(None)
+        explanation = explainer.run(probe, rows, self._background(run, call), run.chunker, run.faults.guard)
+        return RankMaps(explanation.cpu(), rows, self._objects(run, probe, explanation) if ranks.rank == 0 else None)
+
+    def conclude(self, run: Run, parts: list[RankMaps]) -> Results:
+        rows = [row for part in parts for row in part.rows]
+        explanation = Explanation.concatenate([part.explanation for part in parts if part.explanation])
+        index = None if run.samples.index is None else [run.samples.index[row] for row in rows]
+        found_at = None if index is None else torch.tensor(index)
+        maps = {name: replace(found, index=found_at) for name, found in explanation.attributions.items()}
+        results = Results(attributions=maps)
+        if run.loop.ranks.rank == 0 and maps:
+            mask, layout = next(iter(maps.values())).mask, run.state.plan.plan.layout
+            samples = AnnotatedSamples(explanation.inputs, mask, layout, explanation.outcome, index, run.naming())
+            results.samples, objects = samples, parts[0].objects
+            _remark_on(run, samples, maps)
+            with run.faults.guard("Computing the statistics"):
+                self._add_statistics(run, results, samples, None if objects is None else objects[rows])
+        return results
+
+    def _prepare(self, run: Run, probe: Call) -> Explainer:
+        optional, guard = self._methods_are_default, run.faults.guard
+        explainer = Explainer.prepare(probe, self.methods, run.config, run.messages, optional, guard)
+        return replace(explainer, statistics=self.summary.on_model)
+
+    def _background(self, run: Run, call: Call) -> Call | None:
+        size = run.samples.size
+        if call.size > size:
+            return call.take(range(size, call.size))
+        if not self.background:
+            return None
+        if size == 1:
+            run.messages.inform("there are no samples outside the probe to compare with, so the baseline is zeros.")
+            return None
+        run.messages.inform("there are no like samples outside the probe, so its own samples are the background.")
+        return call.take(spaced(size, self.background))
+
+    def _objects(self, run: Run, probe: Call, explanation: Explanation) -> Tensor | None:
+        """The objects' masks, if a statistic needs them. GrabCut also works without."""
+        at_hand = self.masks is not None or region_fields(probe.batch)
+        if explanation.attributions and (self.summary.wants("masks") or (self.summary.wants("cuts") and at_hand)):
+            with run.faults.guard("Reading the masks"):
+                grid = tuple(next(iter(explanation.attributions.values())).heatmap.shape[1:])
+                return regions_in(probe.batch, self.masks, grid, "masks")
+        return None
+
+    def _add_statistics(self, run: Run, results: Results, samples: AnnotatedSamples, objects: Tensor | None) -> None:
+        previous, kind = run.state.previous, samples.layout.kind
+        for name, found in results.attributions.items():
+            if self.summary.wants("cuts") and kind == "image":
+                results.cuts[name] = cut_objects(natural_images(samples), found.heatmap)
+            context: dict[str, list[Any]] = {
+                "others": [other for other in results.attributions.values() if other is not found],
+                "previous": [previous[name]] if name in previous else [],
+                "masks": [] if objects is None else [objects],
+                "cuts": [] if objects is None or name not in results.cuts else [objects, results.cuts[name]],
+            }
+            values = self.summary.per_sample(found, context)
+            if kind in ("table", "text"):
+                values.pop("border_mass", None)
+            results.scalars |= {f"{name}/{key}": x for key, x in self.summary.means(values, samples.outcome).items()}
+            results.table[name] = {key: each for key, each in values.items() if key in IN_TABLE or key not in FREE}
+            if run.state.probe.worst is None:
+                previous[name] = found.heatmap
+
+
+def _remark_on(run: Run, annotated: AnnotatedSamples, maps: dict[str, Attribution]) -> None:
+    kind, naming = annotated.layout.kind, annotated.naming
+    if any(is_nonfinite(found.heatmap).any() for found in maps.values()):
+        run.faults.note(
+            "not finite",
+            "some maps are not finite. They are labelled and left out of the statistics. The model has probably "
+            "diverged: check the loss and the inputs, and lower the learning rate.",
+        )
+    if kind == "text" and naming.tokens is None:
+        run.messages.inform("no tokenizer was found, so pictures show token ids. Pass `tokenizer=`.")
+    if kind == "table" and naming.features and len(naming.features) != annotated.inputs.shape[-1]:
+        run.messages.warn(
+            f"there are {len(naming.features)} feature names for {annotated.inputs.shape[-1]} columns, so the columns "
+            "are numbered. Pass `feature_names=` with a name for each."
+        )

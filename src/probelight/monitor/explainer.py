@@ -1,0 +1,184 @@
+"""Runs methods over a batch: `explain` for users, and the `Explainer` that the callback shares with it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from probelight.core.attribution import Attribution
+from probelight.core.config import Config, Forward, Target
+from probelight.core.layout import Kind
+from probelight.core.messages import ArgumentError, Messages, NotApplicableError
+from probelight.core.outcome import Outcome
+from probelight.core.rows import padded_cat
+from probelight.execution.chunks import Chunker
+from probelight.execution.passes import Passes
+from probelight.execution.plan import Needs, Plan, TracedModel
+from probelight.inspection.call import Call, call_for
+from probelight.inspection.inputs import ImageList
+from probelight.isolation.context import isolated
+from probelight.methods.base import Method
+from probelight.methods.registry import MethodSpec, build_methods
+
+if TYPE_CHECKING:  # torchmetrics takes a second to import, and `explain` does not need it
+    from probelight.metrics.on_model import ModelStatistic
+
+# Given a method's name, a context that may swallow that method's failure.
+Guard = Callable[[str], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The maps of some samples, with what is needed to show them."""
+
+    attributions: dict[str, Attribution]
+    outcome: Outcome
+    inputs: Tensor  # as the model got them; ids for text
+
+    def cpu(self) -> Self:
+        attributions = {name: attribution.cpu() for name, attribution in self.attributions.items()}
+        return type(self)(attributions, self.outcome.cpu(), self.inputs.cpu())
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """A method that failed on any part is left out."""
+        names = [name for name in parts[0].attributions if all(name in part.attributions for part in parts)]
+        return cls(
+            {name: _joined([part.attributions[name] for part in parts]) for name in names},
+            Outcome.concatenate([part.outcome for part in parts]),
+            padded_cat([part.inputs for part in parts]),
+        )
+
+
+def _joined(parts: list[Attribution]) -> Attribution:
+    """A statistic that failed on any part is left out."""
+    keys = [key for key in parts[0].measures if all(key in part.measures for part in parts)]
+    return Attribution.concatenate(
+        [replace(part, measures={key: part.measures[key] for key in keys}) for part in parts]
+    )
+
+
+@dataclass(frozen=True)
+class Explainer:
+    """The methods that apply to a model, and the plan for running them. Use it inside `isolated`."""
+
+    plan: Plan
+    methods: dict[Method, Needs]
+    seed: int
+    messages: Messages
+    statistics: Sequence["ModelStatistic"] = ()
+
+    @classmethod
+    def prepare(
+        cls,
+        call: Call,
+        methods: Sequence[Method],
+        config: Config,
+        messages: Messages,
+        optional: bool,
+        guard: Guard = nullcontext,
+    ) -> Self:
+        """`optional` methods are the default ones: where one does not apply, it is left out."""
+        traced = TracedModel(call, config, messages)
+        applicable = {}
+        for method in methods:
+            with guard(method.name):
+                try:
+                    needs = method.needs(traced)
+                except NotApplicableError as error:
+                    if not optional:
+                        raise NotApplicableError(f"{method.name} cannot explain this model. {error}") from None
+                    messages.inform(f"{method.name} is left out. {error}")
+                    continue
+                if doubt := method.doubt(traced):
+                    messages.inform(f"{method.name} {'is left out' if optional else 'may mislead'}. {doubt}")
+                    if optional:
+                        continue
+                applicable[method] = needs
+                if needs.layer is not None:
+                    messages.inform(f"{method.name} uses layer {needs.layer.name}.")
+        return cls(traced.plan, applicable, config.seed, messages)
+
+    def run(
+        self,
+        call: Call,
+        positions: Sequence[int],
+        background: Call | None,
+        chunker: Chunker,
+        guard: Guard = nullcontext,
+    ) -> Explanation:
+        """Explains the samples of `call` at `positions`."""
+        if not isinstance(self.plan.feed, ImageList):
+            return self._run(call, positions, background, chunker, guard)
+        # One image at a time: together, a detector would pad them all to one size and shift their maps.
+        return Explanation.concatenate([self._run(call, [at], background, chunker, guard) for at in positions])
+
+    def worst(self, call: Call, count: int, chunker: Chunker) -> list[int]:
+        """The samples with the highest loss, the worst first."""
+        loss = Passes(call, self.plan, chunker, self.seed, self.messages).begin().shared.outcome.loss
+        if loss is None:
+            raise ArgumentError("`Probe(worst=)` needs the labels of a classification or regression. Pass `label=`.")
+        return list(loss.nan_to_num(torch.inf).argsort(descending=True, stable=True)[:count].tolist())
+
+    def _run(
+        self, call: Call, positions: Sequence[int], background: Call | None, chunker: Chunker, guard: Guard
+    ) -> Explanation:
+        call, all_needs = call.take(positions), self.methods.values()
+        passes = Passes(call, self.plan, chunker, self.seed, self.messages, all_needs, positions, background).begin()
+        attributions = {}
+        cache: dict[Any, Tensor] = {}
+        for method, needs in self.methods.items():
+            with guard(method.name):
+                try:
+                    found = chunker.attempt(partial(method.attribute, passes, needs))
+                except NotApplicableError as error:
+                    raise NotApplicableError(f"{method.name} cannot explain this model. {error}") from None
+                attributions[method.name] = passes.heatmaps.completed(found, passes.shared.outcome)
+            for statistic in self.statistics if method.name in attributions else ():
+                with guard(f"{statistic.name} of {method.name}"):
+                    found, again = attributions[method.name], partial(method.again, passes, needs)
+                    measured = chunker.attempt(partial(statistic.measure, found, passes, again, cache))
+                    attributions[method.name] = replace(found, measures=found.measures | measured)
+        given, outcome = self.plan.feed.given(call), chunker.attempt(lambda: passes.shared).outcome
+        return Explanation(attributions, outcome, given.detach() if isinstance(given, Tensor) else passes.inputs)
+
+
+class _OncePerProcess(Messages):
+    """`explain` is often called in a loop. Python's own filter already shows a repeated warning once."""
+
+    def warn(self, text: str, topic: str | None = None) -> None:
+        Messages().warn(text)
+
+
+_messages = _OncePerProcess()
+
+
+def explain(
+    model: nn.Module,
+    inputs: Any,
+    methods: MethodSpec | Sequence[MethodSpec] | None = None,
+    *,
+    target: Target = "auto",
+    forward: Forward | None = None,
+    input: str | int | None = None,
+    output: str | int | None = None,
+    task: str | None = None,
+    kind: Kind | None = None,
+    chunk_size: int | None = None,
+    seed: int = 0,
+) -> dict[str, Attribution]:
+    """Explains `model` on a batch, and leaves it as it was. Returns an `Attribution` for each method's name.
+
+    `inputs` is a tensor, a tuple of positional arguments or a mapping of keyword arguments. The other arguments are
+    those of `ExplanationMonitor`; `target` may also hold a class for each sample.
+    """
+    config = Config(target, forward, input, output, task=task, kind=kind, seed=seed)
+    built, chunker = build_methods(methods), Chunker(chunk_size)
+    with isolated(model, config.seed):
+        call = call_for(model, inputs, forward)
+        explainer = Explainer.prepare(call, built, config, _messages, optional=methods is None)
+        return explainer.run(call, range(call.size), None, chunker).attributions

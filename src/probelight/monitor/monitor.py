@@ -1,0 +1,207 @@
+"""Runs an analysis again and again in a training: takes the samples, makes the run, and writes its results."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from probelight.core.attribution import Attribution
+from probelight.core.batch import Batch
+from probelight.core.config import Config
+from probelight.core.messages import Messages
+from probelight.core.moment import Moment
+from probelight.core.results import Results, attributions_in
+from probelight.data.naming import given_naming
+from probelight.data.probe import Probe
+from probelight.data.samples import Request
+from probelight.data.source import Source
+from probelight.execution.chunks import Chunker
+from probelight.monitor.faults import Faults
+from probelight.monitor.loop import Loop
+from probelight.monitor.probe_state import ProbeState
+from probelight.monitor.progress import showing_progress
+from probelight.monitor.ranks import Ranks
+from probelight.monitor.run import Analysis, Run
+from probelight.monitor.schedule import Schedule
+from probelight.output.about import about
+from probelight.output.drawing import add_media, add_numbers
+from probelight.output.history.writing import HistoryWriter
+from probelight.output.record import Record
+from probelight.shortcuts.finding import Finding
+
+STATE_VERSION = 1
+RAN_OUT = (
+    "memory ran out, so passes now take {} samples at a time, with the same results. Pass `chunk_size=` to start there."
+)
+
+
+class Monitor:
+    """All that a callback does, without Lightning. `results` holds those of the last run, by probe."""
+
+    def __init__(
+        self,
+        analysis: Analysis[Any],
+        probes: Mapping[str, Probe],
+        config: Config,
+        messages: Messages,
+        history: HistoryWriter | None = None,
+    ) -> None:
+        given_naming(config)  # refuses wrong names now
+        self.analysis, self.probes, self.config, self.messages, self.history = (
+            analysis,
+            probes,
+            config,
+            messages,
+            history,
+        )
+        self.chunker = Chunker(config.chunk_size)
+        self.faults = Faults(messages, raise_all=config.on_error == "raise")
+        self.schedule = Schedule(config, messages)
+        self.results: dict[str, Results] = {}
+        self.latest: dict[str, Attribution] = {}  # the maps among them
+        self._states: dict[str, ProbeState] = {}  # by prefix: validation and test each have their own
+        self._prefix = self._card = ""
+
+    def begin_training(self) -> None:
+        """Forgets an earlier training."""
+        self._states, self._card, self.schedule.validations = {}, "", 0
+        self.analysis.begin()
+        if self.history is not None:
+            self.history.begin()
+
+    def open(self, ranks: Ranks, testing: bool = False) -> None:
+        """Gets ready for a fit, a validation or a test."""
+        self.close()
+        self.messages.silent, self.faults.training_has_begun = ranks.rank != 0, False
+        self.chunker.lockstep = ranks.sharded
+        config, analysis = self.config, self.analysis
+        self._prefix = "/".join(filter(None, [config.name, "test" * testing, analysis.section]))
+        for name, probe in self.probes.items():
+            state = self._state(f"{self._prefix}/{name}".rstrip("/"))
+            state.name, state.probe = name, probe
+            state.source = Source(Request(probe, analysis.background, config.label, config.seed, analysis.fresh))
+
+    def close(self) -> None:
+        """Lets go of loaders, samples and the model."""
+        for state in self._states.values():
+            state.source = None
+            state.forget_model()
+
+    def do_without_validation(self) -> None:
+        """Leaves out the probes that only a validation set could fill."""
+        for state, _ in self._open_probes():
+            if not state.probe.is_explicit:
+                state.source = None
+                self.messages.warn(
+                    "there is no validation to take a probe from. Add one, or pass `probe=Probe(batch=...)` or "
+                    "`Probe(indices=...)` to explain samples of your own or of the training set at each epoch's end."
+                )
+
+    def offer(self, loop: Loop, batch: Any, first: bool, loader: int, whole_validation: bool) -> None:
+        """Shows the probes a batch of a validation or test, before the step can edit it."""
+        for state, source in self._open_probes():
+            if loop.ranks.rank == 0 and state.probe.loader == loader:
+                with self.faults.guard("Taking the probe"):
+                    source.offer(loop.loaders(self.config.seed), batch, first, whole_validation)
+
+    def run(self, model: nn.Module, loop: Loop, moment: Moment) -> dict[str, float]:
+        """Runs the analysis on every probe and writes the results. Returns the scalars, on every rank."""
+        started, record, self.results = time.perf_counter(), Record(moment), {}
+        progress = showing_progress(self.chunker, self.messages.speaker, loop.shows_progress)
+        with self.schedule.timing(), torch.inference_mode(False), progress:
+            for run in self._runs(model, loop, moment):
+                if (results := run.results(self.analysis)) is not None:
+                    self.results[run.state.name] = results
+                    if loop.ranks.rank == 0:
+                        self._add(record, results, run.state)
+            self.latest = attributions_in(self.results)
+            if self.chunker.ran_out:
+                self.faults.note("memory", RAN_OUT.format(self.chunker.size))
+            if not record.is_empty or any(results.panels or results.texts for results in self.results.values()):
+                record.scalars[f"{self._prefix}/seconds"] = time.perf_counter() - started
+                if loop.ranks.rank == 0:
+                    self._write(loop, record)
+            everyone = [heard for heard in loop.ranks.gather((record.scalars, self.faults.found)) if heard]
+        self.faults.settle([fault for _, faults in everyone for fault in faults])
+        return everyone[0][0]
+
+    def save_findings(self, findings: Sequence[Finding]) -> None:
+        """Adds a detector's findings to the history. For rank zero."""
+        if self.history is not None and not self.config.private:
+            with self.faults.guard("Saving the findings"):
+                self.history.save_findings([(str(found), found.picture) for found in findings])
+            self.faults.settle(self.faults.found)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state for a checkpoint. The seed chooses the samples, so a digest of them is enough."""
+        fingerprints = {prefix: state.fingerprint for prefix, state in self._states.items() if state.fingerprint}
+        state = {"version": STATE_VERSION, "validations": self.schedule.validations, "fingerprints": fingerprints}
+        history = {} if self.analysis.section else {"history": self.history and self.history.run_id}
+        return state | history | self.analysis.state_dict(self.config)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("version") != STATE_VERSION:
+            self.messages.warn(
+                f"the checkpoint's state has version {state.get('version')}, which is newer than this probelight "
+                "reads, so the count of validations starts again. Upgrade probelight to keep it."
+            )
+            return
+        self.schedule.validations = state["validations"]
+        for prefix, fingerprint in state["fingerprints"].items():
+            self._state(prefix).fingerprint = fingerprint
+        if self.history is not None and state["history"] is not None:
+            self.history.begin(state["history"])
+        self.analysis.load_state_dict(state)
+
+    def _state(self, prefix: str) -> ProbeState:
+        return self._states.setdefault(prefix, ProbeState(prefix))
+
+    def _open_probes(self) -> list[tuple[ProbeState, Source]]:
+        return [(state, state.source) for state in self._states.values() if state.source is not None]
+
+    def _runs(self, model: nn.Module, loop: Loop, moment: Moment) -> Iterator[Run]:
+        """A run for each probe that has samples. Rank zero takes those, and sends them to the ranks that need them."""
+        ranks, number, loaders = loop.ranks, self.schedule.validations, []
+        with self.faults.guard("Taking the probe"):
+            loaders = loop.loaders(self.config.seed)
+        for state, source in self._open_probes():
+            samples = None
+            if ranks.rank == 0:
+                with self.faults.guard("Taking the probe"):
+                    samples = source.read(loaders, loop.sampler_of, number)
+            if self.analysis.splits or ranks.sharded:
+                samples = ranks.from_first(samples, self.faults)
+            else:
+                outline = ranks.from_first(samples and replace(samples, batch=Batch(None, 0, {})))
+                samples = samples or outline
+            if samples:
+                loader = source.loader_among(loaders)
+                yield Run(model, samples, self.config, moment, number, loop, loader, state, self.chunker, self.faults)
+
+    def _add(self, record: Record, results: Results, state: ProbeState) -> None:
+        add_numbers(record, state.prefix, results)
+        if self.config.private:
+            return
+        timelines = state.timelines if state.probe.worst is None else None
+        is_new = timelines is not None and not timelines and record.moment.stage == "before"
+        if is_new and self.history is not None and results.samples is not None:
+            with self.faults.guard("Reading the earlier maps for the timeline"):
+                entries = self.history.earlier(state.name, results.samples, record.moment.step)
+                state.timelines.add_saved(entries, state.name)
+        with self.faults.guard(f"Drawing{state.label}"):
+            add_media(record, state.prefix, results, timelines)
+
+    def _write(self, loop: Loop, record: Record) -> None:
+        if not self.analysis.section and not self.config.private:
+            card = about(self.messages.information, self.results.values())
+            if card != self._card:
+                record.texts[f"{self._prefix}/about"] = self._card = card
+        for destination, write in loop.writers():
+            with self.faults.guard(f"Writing to {destination}"):
+                write(record)
+        if self.history is not None:
+            with self.faults.guard(f"Saving to {self.history.path}"):
+                self.history.save(record.moment, record.scalars, {} if self.config.private else self.results)

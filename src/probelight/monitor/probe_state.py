@@ -1,0 +1,59 @@
+"""All that is known about one probe between runs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from probelight.data.probe import Probe
+from probelight.data.source import Source
+from probelight.inspection.step.call_path import CallPath
+from probelight.output.timelines import Timelines
+
+
+@dataclass
+class ProbeState:
+    """`prefix` starts the probe's logged keys, and `name` is the user's, where there are several probes."""
+
+    prefix: str = "xai"
+    name: str = ""
+    probe: Probe = field(default_factory=Probe)
+
+    # For one fit, validation or test.
+    source: Source | None = None
+
+    # For as long as the model stays the same.
+    structure: list[tuple[str, type]] = field(default_factory=list)
+    call_path: CallPath | None = None
+    plan: Any = None  # the analysis's own
+
+    # For as long as the samples stay the same.
+    fingerprint: str | None = None
+    previous: dict[str, Tensor] = field(default_factory=dict)  # what the next run is compared with
+    timelines: Timelines = field(default_factory=Timelines)
+
+    @property
+    def label(self) -> str:
+        """Names the probe in a message."""
+        return f" for {self.name!r}" if self.name else ""
+
+    def follow_model(self, model: nn.Module) -> None:
+        """Notices swapped layers, as in quantisation and growing models."""
+        structure = [(name, type(part)) for name, part in model.named_modules()]
+        if structure != self.structure:
+            self.structure = structure
+            self.forget_model()
+
+    def follow_samples(self, fingerprint: str) -> bool:
+        """Notices other samples than the last run's, and says whether it did."""
+        changed = self.fingerprint not in (None, fingerprint)
+        if changed:
+            self.forget_samples()
+        self.fingerprint = fingerprint
+        return changed
+
+    def forget_model(self) -> None:
+        self.call_path = self.plan = None
+
+    def forget_samples(self) -> None:
+        self.fingerprint, self.previous, self.timelines, self.plan = None, {}, Timelines(), None

@@ -1,0 +1,49 @@
+"""What every task has in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from probelight.core.layout import Shape
+from probelight.core.outcome import Outcome
+
+# (label, prediction) -> the class to explain for each sample
+Chooser = Callable[[Tensor | None, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Task:
+    """A meaning of the output. It gives the prediction, the class to explain and that class's score."""
+
+    shape: Shape  # of one sample's logits
+
+    name: ClassVar[str]
+    score_name: ClassVar[str] = "logit"
+    dense: ClassVar[bool] = False  # the prediction lies on a grid
+    multiscale: ClassVar[bool] = False  # there is a head for each scale
+
+    @property
+    def classes(self) -> int | None:
+        return self.shape[0]
+
+    def fits(self, labels: Tensor) -> bool:
+        """Whether a field of the batch has the form of this task's labels."""
+        raise NotImplementedError
+
+    def label_classes(self, labels: Tensor) -> Tensor | None:
+        """The classes that these labels name."""
+        return None
+
+    def read(self, logits: Any, labels: Tensor | None, choose: Chooser) -> Outcome:
+        raise NotImplementedError
+
+    def score(self, logits: Any, outcome: Outcome) -> Tensor:
+        assert outcome.target is not None
+        scores: Tensor = logits.gather(1, outcome.target[:, None])[:, 0]
+        return scores
+
+
+def are_whole(labels: Tensor) -> bool:
+    return not labels.is_floating_point() or bool((labels == labels.round()).all())

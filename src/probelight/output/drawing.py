@@ -1,0 +1,77 @@
+"""Turns a probe's results into the numbers, pictures and tables of a record."""
+
+import math
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+
+from probelight.core.annotated import AnnotatedSamples
+from probelight.core.attribution import Attribution
+from probelight.core.panels import EmbeddingPanel
+from probelight.core.results import Results
+from probelight.output.pictures.charts import switching_curves
+from probelight.output.pictures.panels import draw_panel
+from probelight.output.pictures.sheets import Sheets
+from probelight.output.pictures.tiles.images import SMALL, cut_out, natural_images
+from probelight.output.record import Embedding, Histogram, Picture, Record
+from probelight.output.timelines import Timelines
+
+
+def add_numbers(record: Record, prefix: str, results: Results) -> None:
+    """Adds what says nothing about single samples."""
+    record.scalars |= {f"{prefix}/{key}": value for key, value in results.scalars.items()}
+    record.alerts += results.alerts
+
+
+def add_media(record: Record, prefix: str, results: Results, timelines: Timelines | None) -> None:
+    """Adds texts, pictures, histograms and tables. A probe whose samples change from run to run has no `timelines`."""
+    record.texts |= {f"{prefix}/{key}": text for key, text in results.texts.items()}
+    if results.samples is not None:
+        _add_maps(record, prefix, results, results.samples, timelines)
+    for key, panel in results.panels.items():
+        record.pictures[f"{prefix}/{key}"] = Picture(draw_panel(panel, str(record.moment)))
+        if isinstance(panel, EmbeddingPanel):
+            columns = panel.samples.columns() | dict(zip("xy", panel.points.T.tolist(), strict=True))
+            record.embeddings[f"{prefix}/vectors"] = Embedding(panel.vectors, columns)
+
+
+def _add_maps(
+    record: Record, prefix: str, results: Results, samples: AnnotatedSamples, timelines: Timelines | None
+) -> None:
+    sheets = Sheets(samples, results.attributions, str(record.moment))
+    if timelines is not None:
+        timelines.add(sheets, record.moment)
+    pictures = {"overview": sheets.overview()} | _curves(results.attributions, sheets.when)
+    for name, found in results.attributions.items():
+        pictures[f"{name}/heatmaps"] = sheets.heatmaps(name)
+        if timelines is not None:
+            pictures |= timelines.pictures(sheets, name)
+        if name in results.cuts:
+            tiles = cut_out(natural_images(sheets.annotated), results.cuts[name][sheets.shown])
+            pictures[f"{name}/objects"] = sheets.of_tiles(f"objects cut from {name}", tiles)
+        if histogram := Histogram.of(found.values):
+            record.histograms[f"{prefix}/{name}/histogram"] = histogram
+    photo = samples.layout.kind == "image" and max(samples.layout.grid(samples.inputs)) > SMALL
+    record.pictures |= {f"{prefix}/{key}": Picture(picture, photo) for key, picture in pictures.items()}
+    record.tables[f"{prefix}/samples"] = _table(sheets, results.table)
+
+
+def _table(sheets: Sheets, statistics: dict[str, dict[str, Tensor]]) -> dict[str, list[Any]]:
+    columns = sheets.annotated.columns() | ({"input": sheets.inputs} if sheets.inputs else {})
+    columns |= {f"{name} map": tiles for name, tiles in sheets.maps.items()}
+    for name, values in statistics.items():
+        for key, each in values.items():
+            columns[f"{name} {key}"] = [None if math.isnan(x) else x for x in each[sheets.shown].tolist()]
+    return columns
+
+
+def _curves(maps: dict[str, Attribution], when: str) -> dict[str, Image.Image]:
+    pictures = {}
+    for key, action in (("deletion", "deleted"), ("insertion", "inserted")):
+        each = {name: found.measures for name, found in maps.items() if key in found.measures}
+        if each:
+            curves = {name: measures[f"{key}_curve"].nanmean(0) for name, measures in each.items()}
+            control = next(iter(each.values()))[f"{key}_random_curve"].nanmean(0)
+            pictures[key] = switching_curves(f"{when}: {key}", action, curves, control)
+    return pictures

@@ -1,0 +1,122 @@
+"""Reading a saved history. Nothing is read until it is asked for, and no maps are kept."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, overload
+
+from torch import Tensor
+
+from probelight.core.annotated import AnnotatedSamples
+from probelight.core.attribution import Attribution
+from probelight.core.layout import Layout
+from probelight.core.messages import ProbelightError
+from probelight.core.moment import Moment
+from probelight.core.naming import Naming, Normalisation
+from probelight.core.outcome import Outcome
+from probelight.output.history.files import FINDINGS_FILE, RUN_FILE, Folder
+
+
+class Entry:
+    """One run of the callback. `stage` is "before" (training, or a resume), "fit", "validate" or "test"."""
+
+    def __init__(self, folder: Folder, number: int) -> None:
+        self._folder = folder
+        self._saved = folder.read_json(f"{number:06d}.json", "stage", "epoch", "step", "metrics", "layers", "probes")
+        self.stage: str = self._saved["stage"]
+        self.epoch: int = self._saved["epoch"]
+        self.step: int = self._saved["step"]
+        self.moment = Moment(self.stage, self.epoch, self.step)
+        self.metrics: dict[str, float] = self._saved["metrics"]
+        self.probes: list[str] = list(self._saved["probes"])
+
+    def __repr__(self) -> str:
+        return f"Entry(stage={self.stage!r}, epoch={self.epoch}, step={self.step})"
+
+    @cached_property
+    def attributions(self) -> dict[str, Attribution]:
+        """As the callback's `latest` was."""
+        values = self._folder.read_tensors(self._saved["values"]) if self._saved["layers"] else {}
+        return {key: self._attribution(key, values[key]) for key in self._saved["layers"]}
+
+    def heatmaps(self, probe: str) -> dict[str, Attribution]:
+        """One probe's attributions by method, without reading their large `values`."""
+        keys = [key for key in self._saved["layers"] if key.rpartition("/")[0] == probe]
+        return {key.rpartition("/")[2]: self._attribution(key, None) for key in keys}
+
+    def inputs_file(self, probe: str) -> str | None:
+        """The same for the same samples."""
+        return str(self._saved["probes"][probe]["inputs"]["file"]) if probe in self.probes else None
+
+    def annotated(self, probe: str, inputs: Tensor | None = None) -> AnnotatedSamples:
+        """`inputs` saves reading them again."""
+        saved = self._saved["probes"][probe]
+        tokens, normalisation = saved["tokens"], saved["normalisation"]
+        naming = Naming(
+            {int(number): name for number, name in saved["classes"].items()},
+            saved["features"],
+            tokens and (lambda ids: [tokens[str(number)] for number in ids]),
+            normalisation and Normalisation(**normalisation),
+        )
+        inputs = self._folder.read_tensors(saved["inputs"])["inputs"] if inputs is None else inputs
+        mask = next(iter(self.heatmaps(probe).values())).mask
+        return AnnotatedSamples(
+            inputs, mask, Layout(**saved["layout"]), Outcome(**self._under(f"outcome:{probe}:")), saved["index"], naming
+        )
+
+    @cached_property
+    def _maps(self) -> dict[str, Tensor]:
+        return self._folder.read_tensors(self._saved["maps"])
+
+    def _under(self, prefix: str) -> dict[str, Any]:
+        return {key.removeprefix(prefix): tensor for key, tensor in self._maps.items() if key.startswith(prefix)}
+
+    def _attribution(self, key: str, values: Tensor | None) -> Attribution:
+        fields = {name: tensor for name, tensor in self._under(f"map:{key}:").items() if ":" not in name}
+        if "signed_heatmap" in fields:
+            fields["heatmap"] = fields["signed_heatmap"].abs()
+        values = fields["heatmap"] if values is None else values
+        return Attribution(
+            values, layer=self._saved["layers"][key], measures=self._under(f"map:{key}:measures:"), **fields
+        )
+
+
+class History(Sequence[Entry]):
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._numbers = folder.entries()
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    @overload
+    def __getitem__(self, place: int) -> Entry: ...
+    @overload
+    def __getitem__(self, place: slice) -> list[Entry]: ...
+    def __getitem__(self, place: int | slice) -> Entry | list[Entry]:
+        if isinstance(place, slice):
+            return [Entry(self.folder, number) for number in self._numbers[place]]
+        return Entry(self.folder, self._numbers[place])
+
+    @property
+    def findings(self) -> list[tuple[str, bytes | None]]:
+        """Those of a `ShortcutDetector` in the same Trainer: the text, and the evidence as a PNG."""
+        names = self.folder.names()
+        texts = self.folder.read_json(FINDINGS_FILE, "findings")["findings"] if FINDINGS_FILE in names else []
+        pictures = [f"finding-{number}.png" for number in range(len(texts))]
+        return [
+            (text, self.folder.read(name) if name in names else None)
+            for text, name in zip(texts, pictures, strict=True)
+        ]
+
+
+def load_history(path: str | os.PathLike[str]) -> History:
+    """The runs that `ExplanationMonitor(save_dir=path)` saved, oldest first.
+
+    Each entry has `epoch`, `step`, `stage`, `metrics` and `attributions`, which are read when they are asked for.
+    """
+    folder = Folder(path)
+    if RUN_FILE not in folder.names():
+        raise ProbelightError(f"{folder.path} holds no history: it has no {RUN_FILE}. Pass the callback's `save_dir`.")
+    folder.read_json(RUN_FILE)
+    return History(folder)

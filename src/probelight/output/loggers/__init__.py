@@ -1,0 +1,1 @@
+"""Sends the numbers and pictures of a run to TensorBoard, W&B or files. Each logger has a file."""

@@ -1,0 +1,48 @@
+"""Rows of tiles, each row with a name and each column with an optional heading."""
+
+from collections.abc import Sequence
+
+from PIL import Image
+from torch import Tensor
+
+from probelight.output.pictures import lettering
+from probelight.output.pictures.colours import FAINT, PAPER
+from probelight.output.pictures.tiles.images import as_pixels, fitted
+
+
+def tiles_of(images: Tensor, side: int) -> list[Image.Image]:
+    """From `(tiles, 1 or 3, height, width)` between 0 and 1."""
+    return [Image.fromarray(tile) for tile in as_pixels(fitted(images.float().cpu().nan_to_num(0).clamp(0, 1), side))]
+
+
+def mosaic(
+    title: str, subtitle: str, rows: Sequence[tuple[str, Sequence[Image.Image]]], headings: Sequence[str] = ()
+) -> Image.Image:
+    width = max(tile.width for _, tiles in rows for tile in tiles) + 3
+    height = max(tile.height for _, tiles in rows for tile in tiles) + 3
+    left = 8 + min(int(max(lettering.length(name) for name, _ in rows)), 170) + 6
+    top = 58 + 20 * bool(headings)
+    least = int(max(lettering.length(title, 20), lettering.length(subtitle))) + 16
+    size = (max(left + width * max(len(tiles) for _, tiles in rows) + 5, min(least, 900)), top + height * len(rows) + 5)
+    image = Image.new("RGB", size, PAPER)
+    lettering.write(image, (8, 4), title, image.width - 12, size=20)
+    lettering.write(image, (8, 32), subtitle, image.width - 12, FAINT)
+    for column, heading in enumerate(headings):
+        lettering.write(image, (left + column * width, top - 20), heading, width - 3)
+    for row, (name, tiles) in enumerate(rows):
+        lettering.write(image, (8, top + row * height + height // 2 - 10), name, left - 12)
+        for column, tile in enumerate(tiles):
+            image.paste(tile, (left + column * width, top + row * height))
+    return image
+
+
+def gallery(
+    title: str, subtitle: str, names: Sequence[str], tiles: Sequence[Image.Image], across: int = 5
+) -> Image.Image:
+    """Tiles with their names under them."""
+    cards = []
+    for name, tile in zip(names, tiles, strict=True):
+        cards.append(Image.new("RGB", (tile.width, tile.height + lettering.LINE + 4), PAPER))
+        cards[-1].paste(tile)
+        lettering.write(cards[-1], (0, tile.height), name, tile.width)
+    return mosaic(title, subtitle, [("", cards[start : start + across]) for start in range(0, len(cards), across)])

@@ -1,0 +1,1 @@
+"""One sample's picture, with a file for each kind of data."""

@@ -1,1 +1,0 @@
-"""Sends the numbers and pictures of a run to TensorBoard, W&B or files."""
