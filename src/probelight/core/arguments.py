@@ -1,4 +1,4 @@
-"""Arguments as users give them. YAML cannot hold a tensor, so a nested list or the path of a `.pt` file will do."""
+"""Parsing of users' arguments. A tensor may also be a nested list or a `.pt` file's path, as YAML has no tensors."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -14,7 +14,7 @@ TensorSpec = Tensor | list[Any] | str
 
 
 def listed(given: Any) -> list[Any]:
-    """From none, one or several."""
+    """`given` as a list, whether it is None, one item or several."""
     several = isinstance(given, Iterable) and not isinstance(given, str | Mapping | nn.Module)
     return [] if given is None else list(given) if several else [given]
 
@@ -24,7 +24,7 @@ def is_file(value: object) -> bool:
 
 
 def loaded(option: str, value: Any) -> Any:
-    """What the file holds, or else the value itself."""
+    """The contents of the file if `value` is a `.pt` path, else `value` itself."""
     try:
         return torch.load(value, map_location="cpu", weights_only=True) if is_file(value) else value
     except Exception as error:
@@ -32,7 +32,7 @@ def loaded(option: str, value: Any) -> Any:
 
 
 def as_tensor(option: str, value: object, form: str, least_axes: int = 1) -> Tensor:
-    """`form` says in words what is wanted."""
+    """Converts the argument named `option` to a tensor. `form` describes the expected value, for the error message."""
     value = loaded(option, value)
     tensor = value
     if isinstance(value, list | np.ndarray):

@@ -9,14 +9,14 @@ from probelight.core.rows import Rows
 
 @dataclass(frozen=True)
 class Attribution(Rows):
-    """Every tensor has a row for each sample."""
+    """One method's maps of a batch. Every tensor has a row for each sample."""
 
     values: Tensor
     """Raw and unnormalised: signed and shaped like the input, or for a CAM `(batch, *layer grid)`."""
     heatmap: Tensor
     """`(batch, *input grid)`, not negative. Statistics measure this."""
     signed_heatmap: Tensor | None = None
-    """For methods whose sign means for or against: `values` summed over channels. `heatmap` is its size."""
+    """For methods whose sign means for or against: `values` summed over channels. `heatmap` is its magnitude."""
     target: Tensor | None = None
     """The class explained."""
     index: Tensor | None = None
@@ -31,9 +31,9 @@ class Attribution(Rows):
     completeness_error: Tensor | None = None
     """How far the sum of `values` is from the change in the score, relative to that change."""
     sampling_error: Tensor | None = None
-    """The estimated distance of `values` from those of an unlimited budget, relative to their length."""
+    """The estimated distance of `values` from those of an unlimited budget, relative to their norm."""
     r_squared: Tensor | None = None
-    """The share of the score's variance that LIME's linear proxy explains."""
+    """The fraction of the score's variance that LIME's linear proxy explains."""
     measures: dict[str, Tensor] = field(default_factory=dict)
     """What the statistics of a callback's `metrics=` measured on the model, such as "deletion" and its curve."""
 

@@ -1,4 +1,4 @@
-"""Other libraries, which may be missing or come under two names."""
+"""Helpers for optional packages, and for Lightning, which has two package names."""
 
 from importlib import import_module
 from typing import Any
@@ -7,7 +7,7 @@ from probelight.core.messages import ArgumentError
 
 
 def extra(module: str, package: str, user: str, error: type[Exception] = ArgumentError) -> Any:
-    """A module of an optional package. `user` is what needs it, in words."""
+    """Imports a module of an optional package, or raises an error that says that `user` needs it."""
     try:
         return import_module(module)
     except ImportError:
@@ -20,6 +20,6 @@ def is_a(instance: Any, class_name: str) -> bool:
 
 
 def defines(module: Any, method: str) -> bool:
-    """Whether the user's LightningModule has its own version of this method."""
+    """Whether the module overrides this method of `LightningModule`."""
     owner = next(kind for kind in type(module).__mro__ if method in vars(kind))
     return callable(getattr(module, method)) and (owner.__name__ != "LightningModule" or method in vars(module))

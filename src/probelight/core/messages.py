@@ -17,7 +17,7 @@ class ArgumentError(ProbelightError):
 
 
 class NotApplicableError(ArgumentError):
-    """A method cannot be right for this model."""
+    """A method, statistic or view does not apply to this model."""
 
 
 class ProbelightWarning(UserWarning):
@@ -32,7 +32,7 @@ log.addHandler(_console)
 
 
 class Messages:
-    """Says each thing once, however many runs meet it."""
+    """Logs and warns, without repeating a message in later runs."""
 
     def __init__(self, speaker: str = "probelight", silent: bool = False) -> None:
         self.speaker = speaker
@@ -42,21 +42,23 @@ class Messages:
         self._topics: set[str] = set()
 
     def inform(self, text: str) -> None:
+        """Logs a line once, and keeps it in `information`."""
         if self._informs and self._is_new(text):
             self.information.append(text)
             self.announce(text)
 
     def announce(self, text: str) -> None:
-        """For an event, which may happen again."""
+        """Logs a line every time, for events that can recur."""
         if not self.silent:
             log.info("%s: %s", self.speaker, text)
 
     def warn(self, text: str, topic: str | None = None) -> None:
-        """`topic` stands for texts that vary in their details but report one fault."""
+        """Warns once for each text, or once for each `topic` if the text varies."""
         if not self.silent and self._is_new(topic or text):
             warnings.warn(f"{self.speaker}: {text}", ProbelightWarning, stacklevel=2)
 
     def warnings_only(self) -> "Messages":
+        """A copy that ignores `inform`, and shares the record of what was already said."""
         quiet = copy.copy(self)
         quiet._informs = False
         return quiet
@@ -79,6 +81,7 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> ArgumentError:
 
 
 def require_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    """Returns `value` as an int, or raises `ArgumentError` if it is not a whole number in range."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ArgumentError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
     if most is not None and int(value) > most:
@@ -87,6 +90,7 @@ def require_count(name: str, value: object, least: int = 1, most: int | None = N
 
 
 def require_size(name: str, value: object) -> float:
+    """Returns `value` as a float, or raises `ArgumentError` if it is negative or not finite."""
     if not isinstance(value, Real) or not 0 <= float(value) < float("inf"):
         raise ArgumentError(f"`{name}` must be a number of at least 0, not {value!r}.")
     return float(value)

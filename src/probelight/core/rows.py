@@ -13,6 +13,8 @@ from probelight.core import trees
 
 @dataclass(frozen=True)
 class Rows:
+    """A dataclass whose tensors, nested ones included, are sliced, moved and joined together."""
+
     def apply(self, function: Callable[[Tensor], Tensor]) -> Self:
         return replace(self, **trees.map_tensors(vars(self), function))
 
@@ -24,13 +26,14 @@ class Rows:
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Joins the parts' tensors, padded to one size. Other fields come from the first part."""
         each = [trees.tensors(vars(part)) for part in parts]
         joined = {path: padded_cat([tensors[path] for tensors in each]) for path in each[0]}
         return replace(parts[0], **trees.substitute(vars(parts[0]), joined))
 
 
 def indices(rows: Sequence[int], device: torch.device) -> Tensor:
-    """Indexing with the list itself would make the host wait for a GPU."""
+    """`rows` as an index tensor on `device`. Indexing with the list itself would make the host wait for a GPU."""
     return torch.tensor(rows, dtype=torch.long).to(device, non_blocking=True)
 
 
@@ -39,12 +42,12 @@ def select(tensor: Tensor, rows: Sequence[int]) -> Tensor:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """At least float32: sums and statistics in half precision would be too coarse."""
+    """The tensor in at least float32, because sums and statistics in half precision are too coarse."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def spaced(size: int, most: int) -> list[int]:
-    """The first row of each of `most` equal stretches, or all rows if there are no more."""
+    """Up to `most` evenly spaced indices below `size`, starting at 0."""
     count = min(size, most)
     return [row * size // count for row in range(count)]
 

@@ -1,4 +1,4 @@
-"""The attention weights of a pass, also where a fused kernel never forms them. Only our passes take the slow path."""
+"""Records the attention weights of a pass. Fused kernels are replaced by explicit steps, in our passes only."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,12 +16,14 @@ from probelight.inspection.operations import Interceptor, Operation
 
 @dataclass(frozen=True)
 class Weights:
+    """The weights of one attention layer."""
+
     tensor: Tensor  # (batch, heads, queries, keys), or with batch and heads in one axis
     inside: bool  # made within the module that is watched, if there is one
 
 
 class AttentionRecorder(Interceptor):
-    """Attention is a softmax over the product of two things that both depend on the input."""
+    """Records attention weights: each softmax over a product of two tensors that both depend on the input."""
 
     def __init__(self, running: list[nn.Module]) -> None:
         super().__init__()
@@ -43,7 +45,7 @@ class AttentionRecorder(Interceptor):
 
 @contextmanager
 def calls_under_way(module: nn.Module | None) -> Iterator[list[nn.Module]]:
-    """A list that holds the module while it runs."""
+    """Yields a list that holds `module` while its forward runs, and is empty otherwise."""
     running: list[nn.Module] = []
     with ExitStack() as hooks:
         if module is not None:
@@ -53,13 +55,14 @@ def calls_under_way(module: nn.Module | None) -> Iterator[list[nn.Module]]:
 
 
 def by_head(weights: Tensor, samples: int) -> Tensor:
+    """Reshapes attention weights to `(batch, heads, queries, keys)`."""
     return weights.reshape(samples, -1, *weights.shape[-2:])
 
 
 def rows_read(scores: Tensor, last: Tensor, samples: int, mask: Tensor | None) -> Tensor:
-    """`(batch, queries)`: an even weight on the tokens that the score is read from, such as a class token.
+    """Uniform weights `(batch, queries)` on the tokens that the score is read from, such as a class token.
 
-    NaN is sent back from the score, because unlike a gradient it gets through a head of zeros.
+    It backpropagates NaN, which unlike a gradient also passes through a head of zeros.
     """
     (marks,) = torch.autograd.grad(
         scores, last, torch.full_like(scores, torch.nan), retain_graph=True, materialize_grads=True
@@ -71,7 +74,7 @@ def rows_read(scores: Tensor, last: Tensor, samples: int, mask: Tensor | None) -
 
 
 def _follows_product(node: Node | None, steps: int = 12) -> bool:
-    """Through scaling, masks and biases."""
+    """Whether `node` is a batched matrix product, or follows one through scaling, masks and biases."""
     if node is None or not steps:
         return False
     if not is_linear(node):

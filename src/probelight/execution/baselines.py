@@ -15,7 +15,7 @@ def checked_baselines(given: TensorSpec | None) -> Tensor | None:
 
 
 def baselines_for(passes: Passes, given: Tensor | None = None, real: bool = False) -> Tensor:
-    """Those given, else the background if `real` and there is one, else zeros."""
+    """The baselines to use: those given, else the background if `real` is set and there is one, else zeros."""
     if given is not None:
         return as_inputs(passes, given, "baselines")
     if not real or passes.background is None:
@@ -26,7 +26,7 @@ def baselines_for(passes: Passes, given: Tensor | None = None, real: bool = Fals
 
 
 def as_inputs(passes: Passes, given: Tensor, option: str) -> Tensor:
-    """From inputs in the form that the model gets. `option` is the argument's name, for the message."""
+    """Converts model inputs to the explained form, such as ids to embeddings. `option` names the argument in errors."""
     inputs = passes.plan.feed.convert(passes.call, given.detach().to(passes.inputs.device, copy=True))
     if inputs.shape[1:] != passes.inputs.shape[1:]:
         expected = ", ".join(map(str, passes.inputs.shape[1:]))
@@ -35,7 +35,7 @@ def as_inputs(passes: Passes, given: Tensor, option: str) -> Tensor:
 
 
 def serves_all(passes: Passes) -> bool:
-    """Whether the explained input is all that the output depends on, so that a baseline's pass suits every sample."""
+    """Whether one pass over a baseline serves all samples, because the output depends on the explained input alone."""
     call, plan = passes.call, passes.plan
     alone = list(call.arguments.fields) == [plan.feed.path] and passes.mask is None
     return alone and call.parameter_names is not None and not callable(plan.objective.target)
@@ -43,7 +43,7 @@ def serves_all(passes: Passes) -> bool:
 
 @torch.no_grad()
 def scores_at(passes: Passes, baselines: Tensor) -> Tensor:
-    """`(baselines, samples)`: each sample's score with each baseline in its place."""
+    """Each sample's score with each baseline in its place, as `(baselines, samples)`."""
     if not serves_all(passes):
         return passes.all_scores(
             len(baselines), lambda rows, draws: baselines[draws, None].expand(-1, *passes.inputs[rows].shape)

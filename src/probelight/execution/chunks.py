@@ -50,6 +50,7 @@ class Chunker:
                     self.on_chunk(min(rows, samples - row) * min(step, draws - draw))
 
     def fit(self, bytes_per_sample: int, module: nn.Module) -> None:
+        """Sets the chunk size from the memory budget, unless the user gave one."""
         device = device_of(module)
         budget = max(HOST_BUDGET, BUDGET_PER_WEIGHT * sum(x.numel() * x.element_size() for x in module.parameters()))
         if device.type == "cuda" and not self.lockstep:
@@ -60,7 +61,7 @@ class Chunker:
         self.size = min(self._given or fitting, self._limit)
 
     def attempt(self, work: Callable[[], T]) -> T:
-        """Runs `work`, which reads `self.size`, again with half the size for as long as memory runs out."""
+        """Runs `work`, and retries with half the chunk size whenever memory runs out."""
         while True:
             try:
                 return work()
@@ -75,7 +76,10 @@ class Chunker:
 
 
 def footprint(tensors: list[int]) -> int:
-    """What a pass with tensors of these sizes counts for. One above 32 MB gets fresh pages each time, which is slow."""
+    """The bytes to budget for a pass that makes tensors of these sizes.
+
+    The largest counts sevenfold, to keep it under 32 MB. Above that, each allocation gets fresh pages, which is slow.
+    """
     return max(sum(tensors), 7 * max(tensors, default=0))
 
 

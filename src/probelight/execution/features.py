@@ -1,4 +1,4 @@
-"""What a few layers give for many samples, reduced as it is computed so that memory stays small."""
+"""Summaries of a few layers' activations for many samples, reduced chunk by chunk to save memory."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _PASSED_OVER = ("Convolution", "Addmm", "Mm", "BatchNorm", "Pool", "Permute", "T
 
 @dataclass(frozen=True)
 class Features(Rows):
-    """Each `(samples, units)`, over the positions of the layer's grid."""
+    """Each unit's mean, minimum and maximum over the layer's positions, as `(samples, units)`."""
 
     mean: Tensor
     low: Tensor
@@ -36,12 +36,13 @@ class Features(Rows):
 
 
 def as_layer(traced: TracedModel, output: ModuleOutput) -> Layer:
-    """A layer without a grid has an empty one."""
+    """The `Layer` for a module's output. One without positions gets an empty grid."""
     arrangement = Grids(traced.trace, traced.plan.layout).arrangement(output.shape)
     return Layer(output.name, output.call, arrangement or Arrangement(()))
 
 
 def named_layer(traced: TracedModel, name: str | nn.Module) -> Layer:
+    """The last call of the named module whose output can be read sample by sample."""
     module = find_module(traced.module, name)
     for output in reversed(traced.trace.modules):
         layer = output.module is module and as_layer(traced, output)
@@ -77,14 +78,14 @@ def layers_through_depth(traced: TracedModel) -> list[Layer]:
 
 
 def units_of(layer: Layer, output: Tensor) -> Tensor:
-    """`(samples, units, *grid)`"""
+    """The layer's output as `(samples, units, *grid)`."""
     return layer.arrangement.feature_maps(output) if layer.arrangement.grid else output.flatten(1)[:, :MOST_UNITS]
 
 
 def watch(
     passes: Passes, layers: Sequence[Layer], inputs: Tensor, samples: list[int]
 ) -> tuple[dict[Layer, Tensor], Outcome]:
-    """One pass: a copy of each layer's `units_of`, and the outcome."""
+    """Runs one pass, and returns a copy of each layer's `units_of` and the outcome."""
     seen: dict[Layer, Tensor] = {}
 
     def keep(layer: Layer, output: Tensor) -> Tensor:
@@ -102,7 +103,7 @@ def watch(
 def features_of(
     passes: Passes, layers: Sequence[Layer], others: Tensor | None = None
 ) -> tuple[dict[Layer, Features], Outcome]:
-    """On the CPU. `others` are inputs to take the place of the samples."""
+    """The layers' `Features` and the outcome, on the CPU, for the samples or for `others` in their place."""
     parts, outcomes = [], []
     inputs = passes.inputs if others is None else others
     for rows, _ in passes.blocks(samples=len(inputs)):

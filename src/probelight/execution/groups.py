@@ -16,15 +16,17 @@ PATCHES = 49  # by default
 
 @dataclass(frozen=True)
 class Groups:
+    """A partition of one sample's elements into `count` groups."""
+
     ids: Tensor  # from 0, and broadcasts to one sample. Padding has the id `count`: it is never switched off.
     count: int
 
     def by_element(self, kept: Tensor) -> Tensor:
-        """From `(masks, groups)` to masks that broadcast to samples. Indexing would take six times as long."""
+        """Expands `(masks, groups)` to masks that broadcast to samples. `gather` is six times as fast as indexing."""
         return kept.gather(1, self.ids.flatten().expand(len(kept), -1)).view(len(kept), *self.ids.shape)
 
     def spread(self, values: Tensor, sample: Tensor) -> Tensor:
-        """Each group's value, shared evenly among its elements."""
+        """Divides each group's value evenly among its elements."""
         sizes = self.ids.flatten().bincount(minlength=self.count + 1) * (sample.numel() // self.ids.numel())
         return (torch.cat([values, values.new_zeros(1)]) / sizes.clamp(min=1))[self.ids].expand_as(sample)
 
@@ -38,7 +40,7 @@ def require_few(count: int) -> None:
 
 
 def groups_of(passes: Passes, row: int, given: Tensor | str, about: int) -> Groups:
-    """`about` is how many patches or superpixels to aim for."""
+    """The groups of sample `row`, from a method's `groups` argument. It aims at `about` patches or superpixels."""
     sample, layout = passes.inputs[row : row + 1], passes.layout
     if isinstance(given, Tensor):
         ids = _fitted(given.to(sample.device), passes)
@@ -70,6 +72,7 @@ def masked_scores(passes: Passes, row: int, groups: Groups, kept: Tensor, baseli
 
 
 def _fitted(ids: Tensor, passes: Passes) -> Tensor:
+    """The user's group ids, reshaped to broadcast to a batch of one sample."""
     sample = passes.inputs[:1]
     if ids.shape == passes.layout.grid(sample):
         return passes.layout.like_input(ids.long()[None, None])
@@ -80,7 +83,7 @@ def _fitted(ids: Tensor, passes: Passes) -> Tensor:
 
 
 def _patches(grid: tuple[int, ...], about: int) -> Tensor:
-    """At most `about` nearly square patches."""
+    """The ids of at most `about` nearly square patches that cover the grid."""
     cuts = [1] * len(grid)
     while True:
         axis = max(range(len(grid)), key=lambda axis: grid[axis] / cuts[axis])

@@ -20,7 +20,7 @@ class Heatmaps:
     mask: Tensor | None
 
     def signed(self, values: Tensor, **fields: Any) -> Attribution:
-        """The attribution for input-shaped values whose sign means for or against."""
+        """The attribution for input-shaped values whose sign means evidence for or against the class."""
         total = self.layout.channels_first(values).sum(1)
         return Attribution(values, total.abs(), total, **fields)
 
@@ -29,7 +29,7 @@ class Heatmaps:
         return Attribution(values, self.layout.channels_first(values).abs().amax(1), **fields)
 
     def on_input_grid(self, maps: Tensor, align_corners: bool = False) -> Tensor:
-        """Stretches `(batch, *any grid)` over the input."""
+        """Resizes maps `(batch, *any grid)` to the input's grid."""
         mode = ("linear", "bilinear", "trilinear")[maps.ndim - 2]
         return F.interpolate(maps[:, None], self.grid, mode=mode, align_corners=align_corners)[:, 0]
 

@@ -10,7 +10,7 @@ from probelight.inspection.operations import Interceptor, Operation
 
 
 class AffineNorms(Interceptor):
-    """In eval mode a BatchNorm is a scale and a shift. Written so, it keeps no copy of its input for the way back."""
+    """Runs eval-mode BatchNorm as a scale and a shift, which saves no input for the backward pass."""
 
     def intercept(self, operation: Operation) -> Any:
         if operation.function is F.batch_norm:

@@ -24,9 +24,9 @@ Watcher = TypeVar("Watcher", bound=Interceptor)
 
 
 class Passes:
-    """Scores versions of the samples in `call`, which stand at `positions` in the probe.
+    """Computes scores and gradients for versions of the samples in `call`.
 
-    `background` holds real samples from outside the probe.
+    `positions` are the samples' places in the probe, and `background` holds real samples from outside it.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class Passes:
         return self._shared
 
     def begin(self) -> Self:
-        """Makes the shared pass now, unless each method makes a pass that can stand for it."""
+        """Runs the shared pass now, unless every method has an `own_pass` that replaces it."""
         if not all(needs.own_pass for needs in self._needs):
             self.chunker.attempt(lambda: self.shared)
         return self
@@ -99,9 +99,9 @@ class Passes:
     def own_pass(
         self, watcher_for: Callable[[slice], Watcher], memory: int = 1
     ) -> Iterator[tuple[slice, Tensor, Tensor, Watcher]]:
-        """A differentiable pass over the unchanged samples, as the rows, inputs, scores and watcher of each chunk.
+        """Runs the unchanged samples under a watcher, and yields each chunk's rows, inputs, scores and watcher.
 
-        Once it has ended, it stands for the shared pass if there has been none.
+        The pass is differentiable. If the shared pass has not run yet, this one replaces it.
         """
         parts = []
         for rows, _ in self.blocks(memory=memory):
@@ -121,6 +121,7 @@ class Passes:
         return other.begin()
 
     def blocks(self, draws: int = 1, samples: int | None = None, memory: int = 1) -> Iterator[tuple[slice, slice]]:
+        """Cuts samples x draws into chunks, as slices (rows, draws). `samples` defaults to all of them."""
         return self.chunker.blocks(draws, len(self) if samples is None else samples, memory)
 
     def samples_in(self, rows: slice, draws: int = 1) -> list[int]:
@@ -142,9 +143,9 @@ class Passes:
 
     @torch.no_grad()
     def all_scores(self, draws: int, inputs: Callable[[slice, slice], Tensor], as_probability: bool = False) -> Tensor:
-        """`(draws, samples)`, where `inputs(rows, draws)` makes each chunk when its turn comes.
+        """The scores `(draws, samples)` of changed samples, which `inputs(rows, draws)` makes chunk by chunk.
 
-        `as_probability` gives the probability of the class, where there is one.
+        `as_probability` gives the class's probability instead, for multiclass tasks.
         """
         task, target = self.plan.objective.task, self.shared.outcome.target
         scores = self.shared.score.new_empty(draws, len(self))
@@ -166,7 +167,7 @@ class Passes:
         return self.runner.backward(scores, [inputs])[0]
 
     def _read(self, rows: slice, inputs: Tensor) -> tuple[Outcome, Tensor]:
-        """The first pass over the unchanged samples settles the outcome."""
+        """The outcome and scores of one chunk. The outcome of the first pass is kept for all later ones."""
         samples, objective = self.samples_in(rows), self.plan.objective
         output, squashes = self.runner.forward(inputs, samples)
         known = self._outcome if self._shared is None else self._shared.outcome

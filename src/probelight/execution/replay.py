@@ -1,4 +1,4 @@
-"""Passes that differ only from one layer on need the modules before it only once."""
+"""Caches the modules before a layer, for passes that differ only from that layer on."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ from probelight.isolation.patches import replaced
 
 
 def finished_by(trace: Trace, layer: Layer) -> list[str]:
-    """The outermost modules that the input goes through once, and that have finished when the layer has."""
+    """The outermost modules that run once and finish no later than `layer`. Their outputs can be cached."""
     end = [(output.name, output.call) for output in trace.modules].index((layer.path, layer.call))
     repeated = {output.name for output in trace.modules if output.call}
     names = [x.name for x in trace.modules[: end + 1] if x.name not in repeated and not _is_within(layer.path, x.name)]
@@ -24,7 +24,10 @@ def finished_by(trace: Trace, layer: Layer) -> list[str]:
 
 
 class Replay:
-    """Lets the first call of each named module repeat its output, if the score shows that it does nothing else."""
+    """Makes the first call of each named module return a cached output.
+
+    Nothing is cached if a trial shows that this changes the score, as when a module has side effects.
+    """
 
     def __init__(self, passes: Passes, names: Sequence[str]) -> None:
         self._modules = [passes.call.module.get_submodule(name) for name in names]
@@ -35,7 +38,7 @@ class Replay:
 
     @contextmanager
     def for_inputs(self, inputs: object) -> Iterator[None]:
-        """`inputs` is anything that is equal exactly when the model's inputs are."""
+        """Uses the cache for one pass. `inputs` is a key for the model's inputs: a new key clears the cache."""
         if inputs != self._inputs:
             self._inputs, self._outputs = inputs, [_Output() for _ in self._modules]
         with ExitStack() as undo:
@@ -56,6 +59,8 @@ class Replay:
 
 
 class _Output:
+    """One module's cached output. Callers get a copy, which is renewed if they edit it in place."""
+
     def __init__(self) -> None:
         self._kept: Any = None
         self._lent: Any = None

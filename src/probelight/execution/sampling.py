@@ -16,6 +16,8 @@ Points = Callable[[slice, slice], tuple[Tensor, Tensor | None]]
 
 @dataclass(frozen=True)
 class Estimate:
+    """A weighted sum of gradients, with its sampling error."""
+
     values: Tensor
     error: Tensor | None  # estimated, relative to the length of each sample's values
 
@@ -60,6 +62,7 @@ def along_paths(passes: Passes, baselines: Tensor, which: Tensor, fractions: Ten
 
 
 def completeness_error(passes: Passes, values: Tensor, baselines: Tensor) -> Tensor:
+    """The `gap` between the values' sum and the change in the score from the baselines."""
     return gap(values, passes.shared.score - scores_at(passes, baselines).mean(0))
 
 
@@ -69,5 +72,5 @@ def gap(values: Tensor, change: Tensor) -> Tensor:
 
 
 def relative(error: Tensor, size: Tensor) -> Tensor:
-    """No error is no error, even where the size is zero."""
+    """`error / size`, where 0 / 0 is 0."""
     return torch.where(error == 0, 0, error / size)

@@ -25,6 +25,8 @@ class LayerPass(Rows):
 
 @dataclass(frozen=True)
 class SharedPass(Rows):
+    """The results of the shared pass."""
+
     outcome: Outcome
     score: Tensor
     input_gradient: Tensor | None = None

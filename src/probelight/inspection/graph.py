@@ -7,6 +7,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 
 def node_of(tensor: Tensor) -> Node | None:
+    """The autograd node that receives this tensor's gradient, or None if it needs none."""
     return get_gradient_edge(tensor).node if tensor.requires_grad else None
 
 
@@ -23,17 +24,17 @@ def upstream(nodes: Iterable[Node | None], without: Collection[Node | None] = ()
 
 
 def only_source(node: Node) -> Node | None:
-    """None where the operation joins several things that depend on the input."""
+    """The node's one differentiable input, or None if it has several or none."""
     sources = [source for source, _ in node.next_functions if source is not None]
     return sources[0] if len(sources) == 1 else None
 
 
 def operation_name(node: Node) -> str:
-    """ "View" for a ViewBackward0."""
+    """The name of the node's forward operation, such as "View" for `ViewBackward0`."""
     return node.name().rpartition("::")[2].partition("Backward")[0]
 
 
-# Linear in everything that they are given.
+# Linear in all their arguments.
 _LINEAR = set(
     """AccumulateGrad Redirect Add Sub Rsub Neg Sum Mean Cumsum Cat Stack View UnsafeView Reshape ReshapeAlias Alias
     Clone ToCopy Copy CopySlices AsStrided Expand Repeat Permute Transpose T Squeeze Unsqueeze Select Slice Split

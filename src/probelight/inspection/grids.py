@@ -13,6 +13,8 @@ from probelight.inspection.trace import TRACED, Trace
 
 @dataclass(frozen=True)
 class Arrangement:
+    """Where the samples, channels and positions are in a layer's output."""
+
     grid: Shape
     channels_last: bool = False
     first_token: int | None = None  # where the patches start, if the grid is flattened into tokens
@@ -31,7 +33,7 @@ class Arrangement:
 
 
 def makes_maps(operation: str) -> bool:
-    """Whether its output is known to be `(batch, channels, *grid)`."""
+    """Whether this operation returns `(batch, channels, *grid)`."""
     return operation in CONVOLUTIONS or "pool" in operation or operation.startswith(("interpolate", "conv_transpose"))
 
 
@@ -44,7 +46,7 @@ class Grids:
         self.maps = [op.output_shape[1:] for op in trace.recorder.operations if makes_maps(op.name)]
 
     def arrangement(self, shape: Shape) -> Arrangement | None:
-        """None where a tensor of this shape has no grid."""
+        """The arrangement of a tensor of this shape, or None if it has no grid."""
         axes = len(self.input_grid)
         if len(shape) < 3:
             return None
@@ -78,7 +80,7 @@ class Grids:
         return None
 
     def _grids(self, input_grid: Shape) -> Iterator[Shape]:
-        """Those that were seen come first, because a number of tokens can fit several."""
+        """The possible grids. Those seen in the pass come first, because a number of tokens can fit several."""
         seen = [shape[1:] for shape in self.maps if len(shape) == len(input_grid) + 1]
         yield from (*seen, input_grid)
         if not seen:  # patches cut by reshaping

@@ -23,17 +23,19 @@ from probelight.inspection.trace import TRACED, ModuleOutput, Trace, first_activ
 
 @dataclass(frozen=True)
 class Layer:
+    """One call of a module, and how to read its output as feature maps."""
+
     path: str  # for `get_submodule`
     call: int  # which of the module's calls in a pass
     arrangement: Arrangement
-    at_input: bool = False  # what goes into the module, not what comes out
+    at_input: bool = False  # use the module's input instead of its output
 
     @property
     def name(self) -> str:
         return plain_name(self.path) + ".input" * self.at_input
 
     def edited(self, root: nn.Module, edit: Callable[[Tensor], Tensor]) -> RemovableHandle:
-        """A context in which, for one pass, `edit` replaces the layer's output."""
+        """A context manager that passes the layer's output through `edit`, for one pass."""
         calls = count()
 
         def replace(output: Any) -> Any:
@@ -54,6 +56,7 @@ def plain_name(path: str) -> str:
 
 
 def find_module(root: nn.Module, layer: str | nn.Module) -> nn.Module:
+    """The submodule with this name, or `layer` itself if it is one. Raises `ArgumentError` otherwise."""
     modules: dict[str, nn.Module] = {
         plain_name(path): module for path, module in root.named_modules(remove_duplicate=False) if path
     }
@@ -67,7 +70,10 @@ def find_module(root: nn.Module, layer: str | nn.Module) -> nn.Module:
 
 
 class LayerFinder:
-    """Finds the layer for a map. A `dense` model predicts on a grid, and a `multiscale` one with several heads."""
+    """Finds the layer for a map.
+
+    A `dense` model predicts on a grid, and a `multiscale` one has a head for each scale.
+    """
 
     def __init__(
         self, root: nn.Module, trace: Trace, layout: Layout, score: Tensor, dense: bool, multiscale: bool
@@ -84,7 +90,7 @@ class LayerFinder:
         ]
 
     def named(self, layer: str | nn.Module) -> Layer:
-        """Of a module that is called several times, the last call that has a grid."""
+        """The layer that the user asked for. If the module is called several times, its last call with a grid."""
         module = find_module(self.root, layer)
         name = repr(layer) if isinstance(layer, str) else type(layer).__name__
         own = [(output, found) for output, found in self.candidates if output.module is module]
@@ -102,6 +108,7 @@ class LayerFinder:
 
     @cached_property
     def automatic(self) -> Layer:
+        """The default layer: the last one with a grid that carries all the evidence, or a dense model's encoder."""
         reaching = self._reaching_from_the_end()
         last = next(reaching, None)
         if last is None or self.layout.kind == "table":
@@ -120,13 +127,16 @@ class LayerFinder:
         return last[1]
 
     def _reaching_from_the_end(self) -> Iterator[tuple[ModuleOutput, Layer]]:
-        """A pooled map holds nothing that the finer one before it lacks, so pooled ones come last."""
+        """The layers that reach the score, last first. Pooling layers go last, as their input is a finer map."""
         candidates = [pair for pair in reversed(self.candidates) if pair[0].edge.node in self.leading]
         candidates.sort(key=lambda pair: "Pool" in operation_name(pair[0].edge.node))
         return (pair for pair in candidates if self.dense or self._reaches_score(*pair))
 
     def _reaches_score(self, output: ModuleOutput, layer: Layer) -> bool:
-        """Sends NaN back from the score. Unlike a gradient it gets through weights that are zero, as in a new head."""
+        """Whether the score depends on more than one or two of the layer's positions.
+
+        It backpropagates NaN, which unlike a gradient also passes through zero weights, as in a new head.
+        """
         if output.edge.node not in self.leading:
             return False
         if layer.arrangement.first_token is None and len(layer.arrangement.grid) > 1:
@@ -140,17 +150,20 @@ class LayerFinder:
         return int(reached.sum()) >= min(3, reached.numel())
 
     def _carries_all(self, output: ModuleOutput) -> bool:
-        """False for one of several branches, whose map would show only a part of the evidence."""
+        """Whether every path from the input to the score goes through this output."""
         return node_of(self.trace.input) not in upstream([node_of(self.score)], without=[output.edge.node])
 
     def _feeds_last_attention(self, output: ModuleOutput, layer: Layer) -> bool:
-        """Under a class token, the norm before the last attention: after that, patches no longer count."""
+        """Whether this is the norm before the last attention of a model with a class token.
+
+        That is the last layer whose patch tokens affect the score.
+        """
         later = [pair for pair in self.candidates if pair[1].arrangement == layer.arrangement][-1]
         is_norm = names.is_norm_layer(output.module)
         return is_norm and layer.arrangement.channels_last and not self._reaches_score(*later)
 
     def _end_of_encoder(self, candidates: list[tuple[ModuleOutput, Layer]]) -> Layer:
-        """For masks and boxes the last layer is the answer itself. The widest block has the most abstract features."""
+        """The widest block of a dense model. It has the most abstract features; the last layer is the prediction."""
         outputs = [x.shape[1] for x in trees.tensors(self.trace.output).values() if x.ndim == self.trace.input.ndim]
 
         def channels(pair: tuple[ModuleOutput, Layer]) -> int:
@@ -169,7 +182,7 @@ class LayerFinder:
         )
 
     def _before_every_head(self) -> set[Node]:
-        """A detector has a head for each scale, and a layer that one of them skips gives empty maps for its boxes."""
+        """The nodes that feed all of a detector's heads. A layer that one head skips gives empty maps for its boxes."""
         convolutions = {node for node in self.leading if operation_name(node) == "Convolution"}
         last = convolutions - upstream(source for node in convolutions for source, _ in node.next_functions)
         return self.leading.intersection(*(upstream([node]) for node in last))

@@ -9,7 +9,7 @@ CONVOLUTIONS = {"conv1d": 1, "conv2d": 2, "conv3d": 3}
 
 
 def find_layout(trace: Trace, is_text: bool, kind: Kind | None, messages: Messages) -> Layout:
-    """The first operation with weights shows how the model reads its input."""
+    """The input's kind and channel axis, judged by the first operation with weights that reads it."""
     if is_text:
         return Layout("text", 2)
     shape = tuple(trace.input.shape)

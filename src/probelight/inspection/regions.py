@@ -1,4 +1,4 @@
-"""Where the objects are: masks or boxes, from the batch or from the user, as masks on the input's grid."""
+"""Turns object masks or boxes, from the batch or from the user, into masks on the input's grid."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,11 +18,15 @@ RegionSpec = Callable[[Any], Any] | str | int | Tensor
 
 
 def region_fields(batch: Batch) -> list[trees.Path]:
+    """The batch's fields that are named like masks or boxes."""
     return [path for path in batch.fields if path and names.is_region(path[-1])]
 
 
 def regions_in(batch: Batch, spec: RegionSpec | None, grid: tuple[int, ...], option: str) -> Tensor:
-    """`(batch, *grid)`. `option` is the argument's name, for messages. Without one, the field is found by its name."""
+    """The masks `(batch, *grid)` that `spec` points to. Without a `spec`, the field is found by its name.
+
+    `option` is the argument's name, for error messages.
+    """
     if isinstance(spec, Tensor):
         found: Any = spec.expand(batch.size, *spec.shape)
     elif callable(spec):
@@ -39,7 +43,7 @@ def regions_in(batch: Batch, spec: RegionSpec | None, grid: tuple[int, ...], opt
 
 
 def as_masks(regions: Any, size: int, grid: tuple[int, ...], option: str = "masks") -> Tensor:
-    """From masks of any resolution, or boxes (left, top, right, bottom) in pixels, one or several for each sample."""
+    """Boolean masks on `grid`, from each sample's masks of any resolution or boxes (left, top, right, bottom)."""
     if not hasattr(regions, "__len__") or len(regions) != size:
         raise ArgumentError(f"`{option}` must give masks or boxes for each of the {size} samples.")
     return torch.stack([_mask(torch.as_tensor(region).cpu(), grid, option) for region in regions])

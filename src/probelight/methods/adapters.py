@@ -1,4 +1,4 @@
-"""A plain function or a Captum class as a method, under the same protection as the others."""
+"""Adapters that run a plain function or a Captum class as a method."""
 
 import inspect
 import re
@@ -23,7 +23,7 @@ Score = Callable[[Tensor], Tensor]
 
 
 class OneAtATime(Method):
-    """Foreign code gets one sample and the same random draws each time, so a map never depends on other samples."""
+    """Runs third-party code on one sample at a time with the same seed, so that no map depends on its batch."""
 
     def needs(self, traced: TracedModel) -> Needs:
         return Needs()
@@ -40,9 +40,11 @@ class OneAtATime(Method):
         return self.present(passes, needs, torch.cat(results))
 
     def explain(self, score: nn.Module, inputs: Tensor, needs: Needs) -> Tensor:
+        """The raw values for one sample."""
         raise NotImplementedError
 
     def present(self, passes: Passes, needs: Needs, values: Tensor) -> Attribution:
+        """Makes an `Attribution` of the raw values of all samples."""
         if values.shape == passes.inputs.shape:
             return passes.heatmaps.signed(values)
         if values.ndim != len(passes.layout.grid(passes.inputs)) + 1 or len(values) != len(passes):
@@ -55,7 +57,7 @@ class OneAtATime(Method):
 
 
 class _Scored(nn.Module):
-    """The score of any number of versions of one sample. Captum looks for hooks to set in `model`."""
+    """A module that scores any number of versions of one sample. It holds `model` so that Captum can set hooks."""
 
     def __init__(self, passes: Passes, row: int) -> None:
         super().__init__()
@@ -66,7 +68,7 @@ class _Scored(nn.Module):
 
 
 class FunctionMethod(OneAtATime):
-    """`function(score, inputs)` returns values shaped like `inputs`, or a map `(batch, *grid)`.
+    """A function `(score, inputs)` as a method. It returns values shaped like `inputs`, or a map `(batch, *grid)`.
 
     `inputs` is a batch of one sample, and `score` gives the differentiable score of any batch of versions of it.
     """
@@ -81,7 +83,7 @@ class FunctionMethod(OneAtATime):
 
 
 class Captum(OneAtATime):
-    """`attribution` is a class from `captum.attr`, and `options` go to its `attribute`. Layer classes take `layer`."""
+    """A class from `captum.attr` as a method. `options` go to its `attribute`, and layer classes take `layer`."""
 
     def __init__(self, attribution: type, layer: str | None = None, *, name: str | None = None, **options: Any) -> None:
         if not isinstance(attribution, type) or not hasattr(attribution, "attribute"):

@@ -20,6 +20,8 @@ from probelight.methods.base import Method
 
 @dataclass(frozen=True)
 class AttentionPass:
+    """The attention weights of one chunk, from the first layer to the last."""
+
     layers: list[Tensor]  # each (batch, heads, queries, keys)
     gradients: list[Tensor]
     read: Tensor  # (batch, queries): the tokens that the score is read from
@@ -27,7 +29,7 @@ class AttentionPass:
 
 
 class AttentionMethod(Method):
-    """The map is the attention of the tokens that the score is read from: the class token, or all that are pooled."""
+    """A map of what the score's tokens attend to. Those are the class token, or all tokens that are pooled."""
 
     uses_gradient = False
     layer: int | str | None = None
@@ -50,7 +52,7 @@ class AttentionMethod(Method):
         return self.present(passes, tokens.feature_maps(per_token.mT))
 
     def combine(self, found: AttentionPass) -> Tensor:
-        """`(batch, heads or 1, tokens)`"""
+        """Reduces the layers' weights to `(batch, heads or 1, tokens)`."""
         raise NotImplementedError
 
     def present(self, passes: Passes, maps: Tensor) -> Attribution:
@@ -110,7 +112,7 @@ class Attention(AttentionMethod):
 
 
 class AttentionRollout(AttentionMethod):
-    """Attention multiplied through the layers, half of it by the residual (Abnar and Zuidema, arXiv 2005.00928)."""
+    """Attention, averaged with the identity and multiplied through the layers (Abnar and Zuidema, arXiv 2005.00928)."""
 
     default_name = "attention_rollout"
 
@@ -129,13 +131,14 @@ class AttentionRelevance(AttentionMethod):
 
     def combine(self, found: AttentionPass) -> Tensor:
         start = found.read[:, None]
-        gained = torch.zeros_like(start)  # apart from each token's relevance to itself, which says nothing
+        gained = torch.zeros_like(start)  # leaves out the identity, which is the same for every input
         for weights, gradient in zip(_among_the_same_tokens(found.layers)[::-1], found.gradients[::-1], strict=True):
             gained = gained + (start + gained) @ (weights * gradient).relu().mean(1)
         return gained
 
 
 def _among_the_same_tokens(layers: list[Tensor]) -> list[Tensor]:
+    """Returns `layers` if they are square matrices of one size, and raises otherwise."""
     tokens = layers[-1].shape[-1]
     if any(not len(weights) or weights.shape[2:] != (tokens, tokens) for weights in layers):
         raise NotApplicableError(

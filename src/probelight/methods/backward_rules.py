@@ -22,7 +22,7 @@ from probelight.methods.paths import BaselineMethod
 
 
 class DeepLIFT(BaselineMethod):
-    """Shares out the change in the score from a baseline (Shrikumar et al., arXiv 1704.02685), by the rescale rule.
+    """Distributes the change in the score from a baseline, by the rescale rule (Shrikumar et al., arXiv 1704.02685).
 
     The default baseline is zeros. With several, the result is the mean.
     """
@@ -49,7 +49,7 @@ class DeepSHAP(DeepLIFT):
 
 
 class RuleMethod(Method):
-    """One pass over the unchanged samples, under its own rules."""
+    """A method that makes one pass over the unchanged samples, with its own backward rules."""
 
     def needs(self, traced: TracedModel) -> Needs:
         traced.require_gradient()
@@ -114,6 +114,7 @@ class GuidedGradCAM(GradCAM):
 def _gradient_under(
     passes: Passes, new_rules: Callable[[], Rewriter], check: Callable[..., None], memory: int = 1
 ) -> Tensor:
+    """The input's gradient under changed backward rules. `check(rules, scores)` may refuse each chunk's pass."""
     gradients = []
     for _, inputs, scores, rules in passes.own_pass(lambda _: new_rules(), memory):
         check(rules, scores)

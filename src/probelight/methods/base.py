@@ -1,4 +1,4 @@
-"""What every method has in common."""
+"""The base class of attribution methods."""
 
 from typing import ClassVar
 
@@ -11,7 +11,7 @@ from probelight.execution.plan import Needs, TracedModel
 
 
 class Method:
-    """A method says what it needs of the shared pass, and then gives its formula."""
+    """An attribution method. `needs` says what it takes from the shared pass, and `attribute` is its formula."""
 
     default_name: ClassVar[str]
 
@@ -20,25 +20,26 @@ class Method:
 
     @property
     def uses_background(self) -> bool:
-        """Whether the callback should take real samples for it to compare with."""
+        """Whether the callback should load background samples for this method."""
         return False
 
     def check(self, module: nn.Module) -> None:
-        """Raises for an argument that the model alone, without any data, shows to be wrong."""
+        """Raises `ArgumentError` for arguments that do not fit the model. It runs before there is any data."""
 
     def needs(self, traced: TracedModel) -> Needs:
-        """Raises `NotApplicableError` if the method cannot be right for this model."""
+        """What the method takes from the shared pass. Raises `NotApplicableError` if it does not fit the model."""
         traced.require_gradient()
         return Needs()
 
     def doubt(self, traced: TracedModel) -> str | None:
-        """Why the method, though it runs, misleads on this model. A default method is then left out."""
+        """The reason why this method would mislead on this model, if any. A default method is then left out."""
         return None
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
+        """The maps of all samples in `passes`."""
         raise NotImplementedError
 
     def again(self, passes: Passes, needs: Needs, samples: list[int], inputs: Tensor) -> Attribution:
-        """The maps of changed versions of `samples`, for the same classes."""
+        """Runs the method on `inputs`, which are changed versions of `samples`, for the same classes."""
         variant = passes.variant(needs, samples, inputs)
         return variant.heatmaps.completed(self.attribute(variant, needs), variant.shared.outcome)

@@ -14,7 +14,10 @@ from probelight.methods.base import Method
 
 
 class LayerMethod(Method):
-    """A map on the grid of one layer: the one named, or else the last whose positions all still reach the score."""
+    """A class activation map on the grid of one layer.
+
+    `layer` is a module or its name. The default is the last layer whose positions all reach the score.
+    """
 
     uses_gradient = True
 
@@ -37,11 +40,12 @@ class LayerMethod(Method):
         return layer_map(passes, needs.layer, self.combine(found.activation.flatten(2), found.gradient.flatten(2)))
 
     def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
-        """From two `(batch, channels, positions)` to the map before its ReLU."""
+        """The map `(batch, positions)` before its ReLU. Both arguments are `(batch, channels, positions)`."""
         raise NotImplementedError
 
 
 def layer_map(passes: Passes, layer: Layer, flat: Tensor) -> Attribution:
+    """Turns a map `(batch, positions)` into an `Attribution`: applies the ReLU and upsamples it to the input."""
     values = flat.relu().unflatten(1, passes.shared.layers[layer].activation.shape[2:])
     return Attribution(values, passes.heatmaps.on_input_grid(values), layer=layer.name)
 
@@ -62,7 +66,7 @@ class GradCAM(LayerMethod):
 
 
 class CAM(LayerMethod):
-    """Each channel, weighted as the classifier weights its average (Zhou et al., arXiv 1512.04150)."""
+    """Each channel, weighted by the classifier's weight for it (Zhou et al., arXiv 1512.04150)."""
 
     default_name = "cam"
 
@@ -83,7 +87,7 @@ class CAM(LayerMethod):
         return Needs(layer=layer)
 
     def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
-        return (gradient.sum(2, keepdim=True) * activation).sum(1)  # the average spread the weight over the positions
+        return (gradient.sum(2, keepdim=True) * activation).sum(1)  # the sum undoes the average pooling
 
 
 class GradCAMPlusPlus(LayerMethod):

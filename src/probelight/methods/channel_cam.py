@@ -14,6 +14,8 @@ from probelight.methods.cam import LayerMethod, layer_map
 
 
 class ChannelMethod(LayerMethod):
+    """A weighted sum of a layer's channels, with weights from forward passes alone."""
+
     uses_gradient = False
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
@@ -23,14 +25,14 @@ class ChannelMethod(LayerMethod):
         return layer_map(passes, needs.layer, (weights.T[..., None] * activation.flatten(2)).sum(1))
 
     def weigh(self, passes: Passes, needs: Needs, activation: Tensor) -> Tensor:
-        """`(channels, batch)`"""
+        """The weight of each channel, as `(channels, batch)`."""
         raise NotImplementedError
 
 
 class ScoreCAM(ChannelMethod):
-    """Weighs a channel by the score of the input seen through it (Wang et al., arXiv 1910.01279).
+    """Weighs each channel by the score of the input masked with it (Wang et al., arXiv 1910.01279).
 
-    As in pytorch-grad-cam, a channel is enlarged with aligned corners and then scaled to 0..1.
+    As in pytorch-grad-cam, a channel is upsampled with aligned corners and then scaled to 0..1.
     """
 
     default_name = "scorecam"
@@ -49,9 +51,9 @@ class ScoreCAM(ChannelMethod):
 
 
 class AblationCAM(ChannelMethod):
-    """Weighs a channel by the share of the score that is lost without it (Desai and Ramaswamy, 2020).
+    """Weighs each channel by the relative drop in the score without it (Desai and Ramaswamy, 2020).
 
-    The share is of the score's size, so a negative score does not turn the map over.
+    The drop is divided by the absolute score, so that a negative score does not invert the map.
     """
 
     default_name = "ablationcam"
@@ -74,7 +76,7 @@ class AblationCAM(ChannelMethod):
 
 
 def _without(layer: Layer, channels: slice, output: Tensor) -> Tensor:
-    """Each draw of a chunk loses one of the channels."""
+    """A copy of the layer's output in which each draw of the chunk has one of `channels` set to zero."""
     output = output.clone()
     by_draw = layer.arrangement.feature_maps(output).unflatten(0, (channels.stop - channels.start, -1))
     by_draw[:, :, channels].diagonal(dim1=0, dim2=2).zero_()

@@ -7,7 +7,7 @@ from probelight.methods.base import Method
 
 
 class Saliency(Method):
-    """The gradient of the score, drawn as its largest size over channels (Simonyan et al., arXiv 1312.6034)."""
+    """The gradient of the score (Simonyan et al., arXiv 1312.6034), drawn as its largest magnitude over channels."""
 
     default_name = "saliency"
 

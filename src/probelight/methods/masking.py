@@ -20,10 +20,11 @@ Figures = dict[str, Tensor]  # fields of one sample's Attribution
 
 
 class MaskingMethod(BaselineMethod):
-    """`groups` is "auto" (patches, tokens or columns), "superpixels", or integer ids that broadcast to one sample.
+    """A method that scores the sample with some of its groups replaced by a baseline.
 
-    The default baseline is the mean of the background in a callback, and zeros in `explain`. Each further baseline
-    costs the passes again.
+    `groups` is "auto" (patches, tokens or columns), "superpixels", or integer ids that broadcast to one sample. The
+    default baseline is the mean of the background in a callback, and zeros in `explain`. The cost grows in proportion
+    to the number of baselines.
     """
 
     real_baselines = True
@@ -58,11 +59,11 @@ class MaskingMethod(BaselineMethod):
         return Attribution.concatenate(parts)
 
     def masks(self, passes: Passes, groups: Groups) -> Tensor:
-        """`(masks, groups)`, True where a group is kept."""
+        """The masks to evaluate, as `(masks, groups)`. True keeps a group."""
         raise NotImplementedError
 
     def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Figures]:
-        """A value for each group, and what else is known about them."""
+        """Each group's value from the masks' scores, and any further fields of the `Attribution`."""
         raise NotImplementedError
 
 
@@ -79,7 +80,7 @@ class Occlusion(MaskingMethod):
 
 
 class SampledMasks(MaskingMethod):
-    """`samples` is the number of masks for each sample: by default 512, or 8 for each group if that is more."""
+    """A method that draws `samples` masks for each sample: by default 512, or 8 for each group if that is more."""
 
     def __init__(
         self,
@@ -97,6 +98,7 @@ class SampledMasks(MaskingMethod):
             self.budget(len(self.groups.unique()))
 
     def budget(self, groups: int) -> int:
+        """The number of masks for this many groups. Raises if it is past the limits."""
         budget = self.wanted(groups)
         if budget > MOST_PASSES or budget * groups > MOST_DESIGN:
             most = min(MOST_PASSES, MOST_DESIGN // groups)
@@ -118,8 +120,10 @@ class SampledMasks(MaskingMethod):
 
 
 class KernelSHAP(SampledMasks):
-    """Shapley values of the groups (Lundberg and Lee, arXiv 1705.07874). They sum exactly to the change in the score,
-    and are exact when `samples` covers all 2^groups coalitions."""
+    """Shapley values of the groups (Lundberg and Lee, arXiv 1705.07874).
+
+    They always sum to the change in the score, and are exact when `samples` covers all 2^groups coalitions.
+    """
 
     default_name = "kernel_shap"
 

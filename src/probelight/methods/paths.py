@@ -22,7 +22,7 @@ MOST_STEPS = 4096  # finding the nodes takes time that grows with the cube of th
 
 
 class BaselineMethod(Method):
-    """A method that explains the change in the score from some baselines `(n, *input shape)` to the sample."""
+    """A method that explains the change in the score from baselines `(n, *input shape)` to the sample."""
 
     real_baselines: ClassVar[bool] = False  # whether the default is the background, where there is one
 
@@ -92,7 +92,7 @@ class IntegratedGradients(BaselineMethod):
 class SmoothGrad(Method):
     """The mean gradient under Gaussian noise (Smilkov et al., arXiv 1706.03825), drawn as saliency is.
 
-    `noise` is the standard deviation, as a share of each sample's range. All samples get the same draws.
+    `noise` is the standard deviation, as a fraction of each sample's range. All samples get the same draws.
     """
 
     default_name = "smoothgrad"

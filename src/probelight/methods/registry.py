@@ -1,4 +1,4 @@
-"""From what a user passes as `methods` to method objects."""
+"""Builds method objects from the `methods` argument."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -23,20 +23,20 @@ def is_empty(heatmap: Tensor) -> Tensor:
 
 
 def shares(heatmap: Tensor) -> Tensor:
-    """Each position's share of its map, flattened."""
+    """The flattened maps, each scaled to sum to 1."""
     flat = heatmap.flatten(1)
     total = flat.sum(1, keepdim=True)
     return flat / total.where(total.isfinite(), torch.nan)
 
 
 def entropy(heatmap: Tensor, mask: Tensor | None = None) -> Tensor:
-    """0 for a single point, 1 for an even map."""
+    """The normalised entropy: 0 for a single point, 1 for a uniform map."""
     mass = shares(heatmap)
     return -torch.xlogy(mass, mass).sum(1) / _positions(heatmap, mask).clamp(min=2).log()
 
 
 def gini(heatmap: Tensor, mask: Tensor | None = None) -> Tensor:
-    """0 for an even map, nearly 1 for a single point."""
+    """The Gini coefficient: 0 for a uniform map, nearly 1 for a single point."""
     mass = widened(shares(heatmap)).detach()
     ordered = torch.from_numpy(np.sort(mass.numpy())) if mass.is_cpu else mass.sort().values  # NumPy sorts faster
     rank = torch.arange(ordered.shape[1], 0, -1).to(ordered)
@@ -45,7 +45,7 @@ def gini(heatmap: Tensor, mask: Tensor | None = None) -> Tensor:
 
 
 def border_mass(heatmap: Tensor, mask: Tensor | None = None) -> Tensor:
-    """The share that lies in the outer tenth of any axis. An even map of an image has 0.36."""
+    """The fraction of the map in the outer tenth of any axis. A uniform map of an image has 0.36."""
     inside = torch.ones_like(heatmap, dtype=torch.bool)
     for axis, size in enumerate(heatmap.shape[1:], start=1):
         length = torch.tensor(size) if mask is None else mask.sum(axis, keepdim=True)
@@ -62,7 +62,7 @@ def magnitude(heatmap: Tensor, mask: Tensor | None = None) -> Tensor:
 
 
 def drift(heatmap: Tensor, previous: Tensor) -> Tensor:
-    """The share of the map that has moved: 0 for the same map at any scale, 1 for maps that do not overlap."""
+    """The total variation distance: 0 for the same map at any scale, 1 for maps that do not overlap."""
     return (shares(heatmap) - shares(previous)).abs().sum(1) / 2
 
 
@@ -76,24 +76,26 @@ def agreement(heatmap: Tensor, other: Tensor, mask: Tensor | None = None) -> Ten
 
 
 def _positions(heatmap: Tensor, mask: Tensor | None) -> Tensor:
+    """The number of positions in each map, without padding."""
     if mask is None:
         return heatmap.new_full((len(heatmap),), math.prod(heatmap.shape[1:]))
     return mask.flatten(1).sum(1).to(heatmap)
 
 
 def where_usable(heatmap: Tensor, values: Tensor | None) -> Tensor:
+    """`values`, with NaN for each sample whose map is empty or not finite. All NaN if `values` is None."""
     return torch.where(is_empty(heatmap) | is_nonfinite(heatmap), torch.nan, torch.nan if values is None else values)
 
 
 def pointing_game(heatmap: Tensor, objects: Tensor) -> Tensor:
-    """1 where the map's highest point lies on the object. Of tied points, the share that does."""
+    """1 if the map's peak lies on the object, else 0. With tied peaks, the fraction of them that do."""
     flat = heatmap.flatten(1)
     highest = flat == flat.amax(1, keepdim=True)
     return _on_objects(heatmap, objects, (highest & objects.flatten(1)).sum(1) / highest.sum(1))
 
 
 def mass_inside(heatmap: Tensor, objects: Tensor) -> Tensor:
-    """The share of the map that lies on the object."""
+    """The fraction of the map that lies on the object."""
     return _on_objects(heatmap, objects, (shares(heatmap) * objects.flatten(1)).sum(1))
 
 
@@ -105,4 +107,5 @@ def iou(heatmap: Tensor, objects: Tensor, threshold: float = 0.2) -> Tensor:
 
 
 def _on_objects(heatmap: Tensor, objects: Tensor, values: Tensor) -> Tensor:
+    """`values`, with NaN for samples without a usable map or without an object."""
     return where_usable(heatmap, values).where(objects.flatten(1).any(1), torch.nan)

@@ -1,4 +1,4 @@
-"""Any statistic for groups of samples."""
+"""Wrappers that compute any statistic separately for groups of samples."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from probelight.metrics.statistics import Statistic
 
 
 class Grouped(Metric):
-    """`update` takes what the statistic takes, and `compute` gives a value for each group that had samples."""
+    """A statistic by group. `update` takes what the statistic takes, and `compute` gives a value for each group."""
 
     full_state_update = True
 
@@ -28,10 +28,11 @@ class Grouped(Metric):
 
     @staticmethod
     def groups(label: Tensor | None, prediction: Tensor | None, mistaken: Tensor | None) -> dict[str, Tensor]:
+        """A boolean mask over the samples for each group's name."""
         raise NotImplementedError
 
     def update(self, maps: Attribution, *others: Any, labels: Tensor | None = None) -> None:
-        """`labels` are for maps from `explain`, which does not know them."""
+        """Adds a batch. Pass `labels` with maps from `explain`, which have none."""
         label = maps.label if labels is None else labels.to(maps.heatmap.device)
         mistaken = None if label is None or maps.prediction is None else label != maps.prediction
         for group, chosen in self.groups(label, maps.prediction, mistaken).items():
@@ -52,7 +53,7 @@ class Grouped(Metric):
 
 
 class PerClass(Grouped):
-    """By label, or by prediction where there are no labels."""
+    """A statistic for each label, or for each predicted class if there are no labels."""
 
     @staticmethod
     def groups(label: Tensor | None, prediction: Tensor | None, mistaken: Tensor | None) -> dict[str, Tensor]:
@@ -63,6 +64,8 @@ class PerClass(Grouped):
 
 
 class RightAndWrong(Grouped):
+    """A statistic for the right predictions and for the wrong ones."""
+
     @staticmethod
     def groups(label: Tensor | None, prediction: Tensor | None, mistaken: Tensor | None) -> dict[str, Tensor]:
         return (
@@ -71,6 +74,7 @@ class RightAndWrong(Grouped):
 
 
 def _take(other: Any, rows: list[int], size: int) -> Any:
+    """Selects `rows` from an argument of `update`, if it has a row for each sample."""
     if isinstance(other, Attribution):
         return other.take(rows)
     return Batch.of(other, size).take(rows).tree if trees.tensors(other) and not hasattr(other, "attribute") else other

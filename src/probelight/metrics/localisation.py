@@ -1,4 +1,4 @@
-"""Statistics against the places of the objects. `update(maps, masks)` takes masks, or boxes in pixels."""
+"""Statistics that compare maps with object masks. `update(maps, masks)` takes masks, or boxes in pixels."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,6 +16,8 @@ from probelight.metrics.statistics import Statistic
 
 
 class AgainstObjects(Statistic):
+    """A statistic that compares each heatmap with its sample's object mask."""
+
     compares_with = "masks"
 
     def per_sample(self, maps: Attribution, *others: Any) -> Tensor:
@@ -27,6 +29,8 @@ class AgainstObjects(Statistic):
 
 
 class PointingGame(AgainstObjects):
+    """The fraction of maps whose peak lies on the object."""
+
     name = "pointing_game"
 
     def compare(self, heatmap: Tensor, objects: Tensor) -> Tensor:
@@ -34,6 +38,8 @@ class PointingGame(AgainstObjects):
 
 
 class MassInside(AgainstObjects):
+    """The fraction of a map that lies on the object."""
+
     name = "mass_inside"
 
     def compare(self, heatmap: Tensor, objects: Tensor) -> Tensor:
@@ -41,6 +47,8 @@ class MassInside(AgainstObjects):
 
 
 class IoU(AgainstObjects):
+    """Intersection over union of the object and the positions that reach `threshold` of the map's peak."""
+
     name = "iou"
 
     def __init__(self, threshold: float = 0.2, **kwargs: Any) -> None:
@@ -52,7 +60,10 @@ class IoU(AgainstObjects):
 
 
 class GrabCut(IoU):
-    """`update(maps, masks, images)`: the IoU of `cut_objects` with the masks. A callback also draws what was cut."""
+    """The IoU of the object with what `cut_objects` segments from the map. Call `update(maps, masks, images)`.
+
+    A callback also draws the cut-outs.
+    """
 
     name, compares_with = "grabcut", "cuts"
 
@@ -73,7 +84,7 @@ def cut_objects(images: Tensor, heatmaps: Tensor) -> Tensor:
     Colours are learned from the map's top 5% and its bottom 30%, and the largest part of the graph cut is kept.
     """
     pixels = (images.cpu().expand(-1, 3, -1, -1).permute(0, 2, 3, 1) * 255).byte().contiguous().numpy()
-    with ThreadPoolExecutor(1) as thread:  # OpenCV keeps a generator for each thread, and the user's must not move
+    with ThreadPoolExecutor(1) as thread:  # OpenCV's random state is per thread, so this spares the user's
         masks = list(thread.map(_cut, pixels, heatmaps.float().cpu().numpy()))
     return torch.from_numpy(np.stack(masks))
 

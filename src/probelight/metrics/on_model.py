@@ -1,4 +1,4 @@
-"""Statistics that take passes over the model: is a map faithful, steady, and about the weights at all?"""
+"""Statistics that run the model: a map's faithfulness, its stability, and its dependence on the weights."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -33,10 +33,13 @@ Cache = dict[Any, Tensor]
 
 
 class ModelStatistic(Statistic):
-    """Alone: `update(maps, model, inputs)`, with the `method` that made the maps for those that run it again."""
+    """A statistic that runs the model. Outside a callback, call `update(maps, model, inputs)`.
+
+    Statistics that run the method again also need the `method` that made the maps.
+    """
 
     def measure(self, maps: Attribution, passes: Passes, again: Again, cache: Cache) -> dict[str, Tensor]:
-        """Values for each sample: under `self.name`, and under other names anything that goes with them."""
+        """The per-sample values under `self.name`, and any by-products, such as curves, under other names."""
         raise NotImplementedError
 
     def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
@@ -109,19 +112,25 @@ class Curve(ModelStatistic):
 
 
 class Deletion(Curve):
-    """Lower is more faithful (Petsiuk et al., arXiv 1806.07421)."""
+    """The area under the class's probability as the most attributed positions are removed.
+
+    Lower is more faithful (Petsiuk et al., arXiv 1806.07421).
+    """
 
     name, inserts = "deletion", False
 
 
 class Insertion(Curve):
-    """Higher is more faithful (Petsiuk et al., arXiv 1806.07421)."""
+    """The area under the class's probability as the most attributed positions are restored.
+
+    Higher is more faithful (Petsiuk et al., arXiv 1806.07421).
+    """
 
     name, inserts = "insertion", True
 
 
 class AverageDrop(ModelStatistic):
-    """The share of the class's probability that is lost when the input is multiplied by its map, scaled to 0..1."""
+    """The relative drop in the class's probability when the input is multiplied by its map, scaled to 0..1."""
 
     name = "average_drop"
 
@@ -135,8 +144,11 @@ class AverageDrop(ModelStatistic):
 
 
 class Infidelity(ModelStatistic):
-    """How badly the map, at its best scale, predicts the fall in the score when random patches, tokens or columns are
-    set to zero (Yeh et al., arXiv 1901.09392). It is relative to the mean squared fall: 0 is perfect and 1 useless."""
+    """The map's error in predicting what random masking costs the score (Yeh et al., arXiv 1901.09392).
+
+    Patches, tokens or columns are set to zero. The map is taken at its best scale, and the error is relative to the
+    mean squared drop: 0 is perfect and 1 useless.
+    """
 
     name = "infidelity"
 
@@ -200,7 +212,10 @@ class Randomization(ModelStatistic):
 
 @contextmanager
 def _random_weights(module: nn.Module, seed: int) -> Iterator[None]:
-    """In isolation the weights are stand-ins, and these get new storage. The user's is never written."""
+    """Replaces the weight matrices by noise of the same scale.
+
+    Use it only in isolation. It gives the parameters' stand-ins new storage, so the user's weights are never written.
+    """
     if any(map(is_sharded, module.modules())):
         raise NotApplicableError("randomization cannot copy a sharded model. Leave it out of `metrics`.")
     generator = private_generator(seed)

@@ -33,6 +33,7 @@ class Statistic(Metric):
         self.add(self.per_sample(as_attribution(maps), *others))
 
     def add(self, values: Tensor) -> None:
+        """Accumulates the finite ones of these per-sample values."""
         values = values.to(self.total)
         self.total += values[values.isfinite()].sum()
         self.count += values.isfinite().sum()
@@ -42,10 +43,13 @@ class Statistic(Metric):
 
 
 def as_attribution(maps: Maps) -> Attribution:
+    """Wraps bare heatmaps in an `Attribution`."""
     return maps if isinstance(maps, Attribution) else Attribution(maps, maps)
 
 
 class Entropy(Statistic):
+    """How spread out a map is: 0 for a single point, 1 for a uniform map."""
+
     name = "entropy"
 
     def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
@@ -53,6 +57,8 @@ class Entropy(Statistic):
 
 
 class Gini(Statistic):
+    """How concentrated a map is: 0 for a uniform map, nearly 1 for a single point."""
+
     name = "gini"
 
     def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
@@ -60,6 +66,8 @@ class Gini(Statistic):
 
 
 class BorderMass(Statistic):
+    """The fraction of a map that lies in the outer tenth of any axis."""
+
     name = "border_mass"
 
     def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
@@ -67,6 +75,8 @@ class BorderMass(Statistic):
 
 
 class Magnitude(Statistic):
+    """The mean of a map, in the method's own units."""
+
     name = "magnitude"
 
     def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
@@ -74,7 +84,7 @@ class Magnitude(Statistic):
 
 
 class Drift(Statistic):
-    """`update(maps, previous)`"""
+    """The fraction of a map that has moved since an earlier one. Call `update(maps, previous)`."""
 
     name, compares_with = "drift", "previous"
 
@@ -84,7 +94,7 @@ class Drift(Statistic):
 
 
 class Agreement(Statistic):
-    """`update(maps, *others)`: the mean correlation with the maps of other methods."""
+    """The mean correlation with the maps of other methods. Call `update(maps, *others)`."""
 
     name, compares_with = "agreement", "others"
 
@@ -101,18 +111,26 @@ class _Reported(Statistic):
 
 
 class CompletenessError(_Reported):
+    """The gap between the sum of the values and the change in the score, relative to that change."""
+
     name = "completeness_error"
 
 
 class SamplingError(_Reported):
+    """The estimated distance of the values from those of an unlimited budget, relative to their norm."""
+
     name = "sampling_error"
 
 
 class RSquared(_Reported):
+    """The fraction of the score's variance that LIME's linear proxy explains."""
+
     name = "r_squared"
 
 
 class EmptyFraction(Statistic):
+    """The fraction of maps that are all zero."""
+
     name = "empty_fraction"
 
     def per_sample(self, maps: Attribution, *_: Any) -> Tensor:
@@ -120,6 +138,8 @@ class EmptyFraction(Statistic):
 
 
 class NonFiniteFraction(Statistic):
+    """The fraction of maps that hold NaN or infinity."""
+
     name = "nonfinite_fraction"
 
     def per_sample(self, maps: Attribution, *_: Any) -> Tensor:

@@ -26,6 +26,8 @@ GROUPINGS = {"per_class": PerClass, "right_and_wrong": RightAndWrong}
 
 
 class Summary:
+    """The statistics of a callback: all that need no passes, and those that `extra` asks for."""
+
     def __init__(self, extra: MetricSpec | Sequence[MetricSpec] | None) -> None:
         self.statistics = {name: BY_NAME[name]() for name in FREE}
         self.groupings: list[tuple[str, type[Grouped]]] = []
@@ -48,10 +50,11 @@ class Summary:
         return [statistic for statistic in self.statistics.values() if isinstance(statistic, ModelStatistic)]
 
     def wants(self, context: str) -> bool:
+        """Whether any statistic has this `compares_with`."""
         return any(statistic.compares_with == context for statistic in self.statistics.values())
 
     def per_sample(self, maps: Attribution, context: Mapping[str, Sequence[Any]]) -> dict[str, Tensor]:
-        """`context` holds what each kind of statistic is compared with, where there is any."""
+        """Each statistic's values, unless none is finite. `context` holds the arguments for each `compares_with`."""
         values: dict[str, Tensor] = {}
         for name, statistic in self.statistics.items():
             others = context.get(statistic.compares_with, ()) if statistic.compares_with else ()
@@ -62,6 +65,7 @@ class Summary:
         return {name: each for name, each in values.items() if each.isfinite().any()}
 
     def means(self, values: dict[str, Tensor], outcome: Outcome) -> dict[str, float]:
+        """The finite means to log, over all samples and for each requested group."""
         values = dict(values)
         for name, grouping in self.groupings:
             if name in values:

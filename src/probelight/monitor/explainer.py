@@ -27,7 +27,7 @@ from probelight.methods.registry import MethodSpec, build_methods
 if TYPE_CHECKING:  # torchmetrics takes a second to import, and `explain` does not need it
     from probelight.metrics.on_model import ModelStatistic
 
-# Given a method's name, a context that may swallow that method's failure.
+# Takes a method's name, and returns a context manager that may suppress that method's failure.
 Guard = Callable[[str], AbstractContextManager[Any]]
 
 
@@ -45,7 +45,7 @@ class Explanation:
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
-        """A method that failed on any part is left out."""
+        """Joins the explanations of several batches. A method that failed on any of them is left out."""
         names = [name for name in parts[0].attributions if all(name in part.attributions for part in parts)]
         return cls(
             {name: _joined([part.attributions[name] for part in parts]) for name in names},
@@ -55,7 +55,7 @@ class Explanation:
 
 
 def _joined(parts: list[Attribution]) -> Attribution:
-    """A statistic that failed on any part is left out."""
+    """Joins one method's attributions. A statistic that failed on any part is left out."""
     keys = [key for key in parts[0].measures if all(key in part.measures for part in parts)]
     return Attribution.concatenate(
         [replace(part, measures={key: part.measures[key] for key in keys}) for part in parts]
@@ -82,7 +82,10 @@ class Explainer:
         optional: bool,
         guard: Guard = nullcontext,
     ) -> Self:
-        """`optional` methods are the default ones: where one does not apply, it is left out."""
+        """Traces the model and finds what each method needs.
+
+        A method that does not apply is left out if `optional` is set, as for the defaults, and raises otherwise.
+        """
         traced = TracedModel(call, config, messages)
         applicable = {}
         for method in methods:
@@ -148,7 +151,7 @@ class Explainer:
 
 
 class _OncePerProcess(Messages):
-    """`explain` is often called in a loop. Python's own filter already shows a repeated warning once."""
+    """Messages for `explain`, which is often called in a loop. Repeated warnings are left to Python's own filter."""
 
     def warn(self, text: str, topic: str | None = None) -> None:
         Messages().warn(text)

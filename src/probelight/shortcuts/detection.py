@@ -1,4 +1,4 @@
-"""One inquiry: some samples propose a suspect, and the others test it against controls."""
+"""Detects a shortcut: a third of the samples propose a suspect, and the rest test it against controls."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ Z_99 = 2.576
 
 @dataclass(frozen=True)
 class Evidence:
-    """Samples as they are, each followed by its changed version."""
+    """Examples to draw: each unchanged sample, followed by its version after the swap."""
 
     rows: list[int]
     inputs: Tensor
@@ -35,9 +35,11 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of testing one suspect."""
+
     region: str
     where: dict[str, Any]
-    effect: float  # the share of the right class's probability that is lost, beyond what the controls lose
+    effect: float  # the fraction of the right class's probability that is lost, beyond the controls
     uncertainty: float  # half the width of its 99% interval
     samples: int
     threshold: float
@@ -55,11 +57,11 @@ def detect(
     columns: Sequence[str],
     tokens: Callable[[list[int]], list[str]],
 ) -> Verdict | None:
-    """None where the model gets too few samples right, or of one class only, to depend on anything."""
+    """Proposes and tests one suspect. Returns None if too few samples, or only one class, are predicted right."""
     outcome = passes.shared.outcome.cpu()
     assert outcome.prediction is not None
     assert outcome.confidence is not None
-    # By label, a part that has nothing to do with the label has no effect, however much a young model looks at it.
+    # Pair by label, so that a part unrelated to the label has no effect even if an untrained model uses it.
     classes = outcome.prediction if outcome.label is None else outcome.label
     usable = (classes == outcome.prediction) & outcome.confidence.isfinite()
     generator = private_generator(passes.seed)
@@ -80,7 +82,7 @@ def detect(
 
 
 def _likeliest(intervention: Intervention, suspects: list[Suspect], pairs: Pairs) -> Suspect:
-    """The one that is furthest past its threshold, or a smaller one that is nearly as far."""
+    """The suspect that is furthest past its threshold, or a smaller one that is nearly as far."""
     if len(suspects) == 1:
         return suspects[0]
     losses = [intervention.losses(suspect.swap, pairs.rows, pairs.other) for suspect in suspects]
@@ -90,8 +92,9 @@ def _likeliest(intervention: Intervention, suspects: list[Suspect], pairs: Pairs
 
 
 def _test(intervention: Intervention, suspect: Suspect, pairs: Pairs) -> Verdict:
+    """Measures the suspect's effect beyond the strongest control."""
     lost = intervention.losses(suspect.swap, pairs.rows, pairs.other)
-    # A donor of the same class leaves the same seams. The same donor at other places shows what any change costs.
+    # The controls: a donor of the same class, for the swap's seams, and a swap elsewhere, for any change at all.
     controls = [intervention.losses(suspect.swap, pairs.rows, pairs.same), torch.zeros_like(lost)]
     if suspect.elsewhere is not None:
         controls.append(intervention.losses(suspect.elsewhere, pairs.rows, pairs.other))

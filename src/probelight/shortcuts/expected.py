@@ -1,4 +1,4 @@
-"""From what the user says a model should use to a mask over its input."""
+"""Turns the detector's `expected` argument into a mask over the input."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ Decoder = Callable[[list[int]], list[str]]
 
 
 def expected_in(passes: Passes, given: Any, columns: Sequence[str], tokens: Decoder | None) -> Tensor | None:
-    """`(samples or 1, *grid)`"""
+    """The mask `(samples or 1, *grid)` of what the model should use, or None if nothing is declared."""
     kind = passes.layout.kind
     if given is None:
         return None

@@ -8,14 +8,16 @@ from PIL import Image
 
 @dataclass(frozen=True)
 class Finding:
+    """A part of the input that the predictions were shown to depend on."""
+
     epoch: int
     step: int
     region: str
-    """In words."""
+    """The part, in words."""
     where: dict[str, Any]
     """`box` (start and stop on each axis), `column` and `name`, `tokens` and `ids`, or `outside`."""
     effect: float
-    """The share of the right class's probability that the swap takes away, beyond what the controls do."""
+    """The fraction of the right class's probability that the swap takes away, beyond what the controls do."""
     uncertainty: float
     """Half the width of the effect's 99% interval."""
     samples: int
@@ -31,6 +33,7 @@ class Finding:
         )
 
     def is_like(self, where: dict[str, Any]) -> bool:
+        """Whether `where` is the same part: an overlapping box, a shared token or the same column."""
         if "box" in where and "box" in self.where:
             return all(a[0] < b[1] and b[0] < a[1] for a, b in zip(where["box"], self.where["box"], strict=True))
         return where == self.where or bool(set(where.get("ids", [])) & set(self.where.get("ids", [])))

@@ -21,7 +21,10 @@ Box = tuple[slice, ...]
 
 
 class Places:
-    """`expected` is `(samples, *grid)`. What it covers, in a sample or in its donor, is never swapped."""
+    """Proposes windows and columns as suspects.
+
+    `expected` is a mask `(samples, *grid)`. What it covers, in a sample or in its donor, is never swapped.
+    """
 
     def __init__(self, intervention: Intervention, expected: Tensor | None) -> None:
         self.intervention = intervention
@@ -34,7 +37,7 @@ class Places:
         self.expected = self.expected.expand(len(self.passes), *self.grid)
 
     def suspects(self, proposing: Pairs, names: Sequence[str]) -> list[Suspect]:
-        """The smallest first."""
+        """The suspects that the attributions point at, the smallest first."""
         votes = (self.intervention.attributions(proposing, from_donor=True) * ~self.expected[proposing.rows]).mean(0)
         if self.passes.layout.kind == "table":
             found = [self._column(int(votes.masked_fill(self.expected[0], -torch.inf).argmax()), names)]
@@ -126,7 +129,7 @@ class Places:
 
 
 def _heaviest(votes: Tensor, share: float) -> Box:
-    """The box of about this share of the grid, of any of several shapes, with the highest mean."""
+    """The box with the most votes, among those of several shapes that cover about `share` of the grid."""
     best: tuple[float, Box] | None = None
     for aspect in ASPECTS if votes.ndim > 1 else (1,):
         stretch = [1.0] * (votes.ndim - 2) + [aspect**-0.5, aspect**0.5] if votes.ndim > 1 else [1.0]
@@ -138,7 +141,7 @@ def _heaviest(votes: Tensor, share: float) -> Box:
         for axis, size in enumerate(sizes):
             means = means.unfold(axis, size, 1).mean(-1)
         corner = [int(place) for place in torch.unravel_index(means.argmax(), means.shape)]
-        # The root keeps a shape that rounding made smaller, or larger, from winning by that alone.
+        # Rounding changes a box's area. The mean would favour small boxes, and the sum large ones.
         weight = float(means.max()) * math.sqrt(math.prod(sizes))
         if best is None or weight > best[0]:
             best = (weight, tuple(slice(start, start + size) for start, size in zip(corner, sizes, strict=True)))
@@ -167,7 +170,7 @@ def _is_repeated(images: Tensor, box: Box, classes: Tensor) -> Tensor:
 
 
 def _widened(masks: Tensor) -> Tensor:
-    """An object's blurred rim is still the object."""
+    """Dilates the masks by 2%, so that they also cover an object's blurred edge."""
     reach = max(round(0.02 * max(masks.shape[1:])), 1)
     pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[masks.ndim - 2]
     wider: Tensor = pool(masks[:, None].float(), 2 * reach + 1, 1, reach)[:, 0].bool()

@@ -31,6 +31,8 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Suspect:
+    """A part of the input that may be a shortcut, and how to test it."""
+
     region: str  # in words
     where: dict[str, Any]  # plain values, for a program
     swap: Swap
@@ -40,7 +42,7 @@ class Suspect:
 
 
 def pair_up(half: Tensor, classes: Tensor, usable: Tensor, generator: torch.Generator) -> Pairs:
-    """Samples that the model gets wrong may give, but have no right prediction to lose."""
+    """Draws donors from `half` for each of its `usable` samples. The others can only be donors."""
     alike = classes[half, None] == classes[half]
     draws = (torch.rand(alike.shape, generator=generator, dtype=torch.float32) + 1).fill_diagonal_(0)
     other, same = (draws * ~alike).max(1), (draws * alike).max(1)
@@ -56,6 +58,7 @@ class Intervention:
 
     @torch.no_grad()
     def probabilities(self, swap: Swap, rows: Tensor, donors: Tensor) -> Tensor:
+        """The class probabilities of the samples after the swap."""
         results = []
         for part, _ in self.passes.blocks(samples=len(rows)):
             inputs = self.passes.plan.feed.convert(self.passes.call, swap(rows[part], donors[part]))
@@ -63,12 +66,15 @@ class Intervention:
         return torch.cat(results).cpu()
 
     def losses(self, swap: Swap, rows: Tensor, donors: Tensor) -> Tensor:
-        """The share of its class's probability that each sample loses."""
+        """The fraction of its class's probability that each sample loses by the swap."""
         after = self.probabilities(swap, rows, donors).gather(1, self.classes[rows, None])[:, 0]
         return 1 - after / self.confidence[rows]
 
     def attributions(self, pairs: Pairs, from_donor: bool) -> Tensor:
-        """`(pairs, *grid)`: integrated gradients of the lead over the donor's class, from the donor or from zeros."""
+        """Normalised maps `(pairs, *grid)` of why a sample has its class and not its donor's.
+
+        They are integrated gradients of the difference between the two logits, from the donor or from zeros.
+        """
         passes, results = self.passes, []
         for part, _ in passes.blocks(samples=len(pairs)):
             rows, donors = pairs.rows[part], pairs.other[part]

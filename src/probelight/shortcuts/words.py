@@ -1,4 +1,4 @@
-"""The suspect in a text: for each class, the token that speaks for it most, wherever it stands."""
+"""Suspects in text: the token with the most evidence for each class, at any position."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,14 +12,14 @@ from probelight.shortcuts.swapping import Intervention, Pairs, Suspect
 
 
 class Words:
-    """`expected` marks the positions of expected tokens, which are neither suspected nor overwritten."""
+    """Proposes tokens as suspects. Positions that `expected` marks are neither suspected nor overwritten."""
 
     def __init__(self, intervention: Intervention, expected: Tensor | None) -> None:
         self.intervention, self.declared = intervention, expected is not None
         passes = intervention.passes
         self.ids = passes.plan.feed.given(passes.call).cpu()
         self.free = torch.ones_like(self.ids, dtype=torch.bool) if passes.mask is None else passes.mask.cpu().clone()
-        # A token that every text has, such as a class token, gives nothing away.
+        # A token that every text has, such as a class token, cannot reveal the label.
         common = [token for token in self.ids[0].unique() if (self.ids == token).any(1).all()]
         self.free &= ~torch.isin(self.ids, torch.tensor(common, dtype=self.ids.dtype))
         if expected is not None:
@@ -54,7 +54,7 @@ class Words:
         ]
 
     def _places(self, held: Tensor, rows: Tensor) -> Tensor:
-        """Where a text has the suspects, or else one random position."""
+        """Marks the suspect tokens in each text, or one random position if it has none."""
         spare = (torch.arange(held.shape[1]) == self.spare[rows, None]) & self.free[rows]
         return torch.where(held[rows].any(1, keepdim=True), held[rows], spare)
 

@@ -1,4 +1,4 @@
-"""What a view of the layers is given, and where it puts what it finds."""
+"""The base class of views, and the data that they get."""
 
 import math
 from dataclasses import dataclass
@@ -29,6 +29,7 @@ class Snapshot:
     previous: dict[str, Tensor]  # what views keep for the next run on the same samples
 
     def log(self, key: str, value: float | Tensor | str | Panel) -> None:
+        """Adds a picture, a text or a scalar to the results. NaN is dropped."""
         if isinstance(value, Panel):
             self.results.panels[key] = value
         elif isinstance(value, str):
@@ -37,7 +38,7 @@ class Snapshot:
             self.results.scalars[key] = float(value)
 
     def classes(self) -> tuple[Tensor, Tensor]:
-        """The samples that have a class as their label, and those classes."""
+        """The rows of the labelled samples, and their classes."""
         label = self.annotated.outcome.label
         if label is None or label.is_floating_point():
             raise NotApplicableError("It needs class labels, and the batch has none. Name them with `label=`.")
@@ -52,18 +53,22 @@ class View:
     fewest_samples: ClassVar[int] = 1
 
     def prepare(self, traced: TracedModel) -> None:
-        """Looks up what it needs in the model."""
+        """Checks that the view fits the model, and looks up what it needs there."""
         if traced.plan.layout.kind not in self.kinds:
             raise NotApplicableError(f"It is for {' or '.join(self.kinds)} data.")
 
     def show(self, snapshot: Snapshot) -> None:
+        """Computes the view and logs it to `snapshot`."""
         raise NotImplementedError
 
 
 class TooFewSamplesError(ProbelightError):
+    """A view has too few samples for a meaningful result."""
+
     def __init__(self, needed: int, present: int, what: str = "samples") -> None:
         super().__init__(f"It needs {needed} {what} to mean anything, and has {present}. Give it more.")
 
 
 def scikit_learn(part: str) -> Any:
+    """Imports a submodule of scikit-learn, which is optional."""
     return extra(f"sklearn.{part}", "scikit-learn", "It", NotApplicableError)

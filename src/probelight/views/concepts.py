@@ -1,3 +1,5 @@
+"""Testing with concept activation vectors (TCAV)."""
+
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -23,7 +25,7 @@ LEVEL = 0.05
 
 
 class Concepts(View):
-    """TCAV (Kim et al., arXiv 1711.11279): the share of a class's samples whose logit rises towards a concept.
+    """TCAV (Kim et al., arXiv 1711.11279): the fraction of a class's samples whose logit rises towards a concept.
 
     A concept's direction is the mean of its examples less that of the `random` ones, by default the validation samples.
     Its pull on the logit is significant if random sets of the same size rarely have as much. (A t-test on repeated
@@ -84,7 +86,7 @@ def _examples(name: str, given: TensorSpec) -> Tensor:
 
 
 def _slopes(passes: Passes, layer: Layer, rows: Tensor, target: int) -> Tensor:
-    """`(samples, units)`: how the class's logit moves when a unit rises at all its positions."""
+    """The gradient of the class's logit for each unit, summed over its positions: `(samples, units)`."""
     if len(rows) < 4:
         raise TooFewSamplesError(4, len(rows), f"samples of class {target}")
     task, slopes, held = passes.plan.objective.task, [], []
@@ -103,7 +105,7 @@ def _slopes(passes: Passes, layer: Layer, rows: Tensor, target: int) -> Tensor:
 
 
 def _random_directions(own: Tensor, others: Tensor, seed: int) -> Tensor:
-    """The directions that come out when all the examples are dealt into the two sets at random."""
+    """The null distribution of a concept's direction, from random splits of all examples into the two sets."""
     pool = torch.cat([own, others])
     places = torch.rand(RANDOM_SETS, len(pool), generator=private_generator(seed), dtype=torch.float32).argsort(1)
     return torch.where(places < len(own), 1 / len(own), -1 / len(others)).double() @ (pool - pool.mean(0))

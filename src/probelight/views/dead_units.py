@@ -1,8 +1,10 @@
+"""Units that never change."""
+
 from probelight.views.base import Snapshot, View
 
 
 class DeadUnits(View):
-    """The share of each layer's units that give the same value for every sample at every position."""
+    """The fraction of each layer's units that give the same value for every sample at every position."""
 
     name = "dead_units"
     fewest_samples = 64

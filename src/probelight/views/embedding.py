@@ -1,3 +1,5 @@
+"""A scatter plot of the samples' features."""
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,10 @@ MOST_DIMENSIONS = 64  # for the projector, whose files are text
 
 
 class EmbeddingMap(View):
-    """The last layer's two main directions, turned to lie as they did at the last run. Also for the projector."""
+    """The last layer's first two principal components, aligned with the previous run's.
+
+    It also gives the vectors for TensorBoard's projector.
+    """
 
     name = "embedding"
     fewest_samples = 16
@@ -28,7 +33,7 @@ class EmbeddingMap(View):
 
 
 def aligned(points: Tensor, previous: Tensor) -> Tensor:
-    """Rotated or mirrored to lie closest to `previous`."""
+    """`points`, rotated or mirrored to lie closest to `previous` (orthogonal Procrustes)."""
     left, _, right = torch.linalg.svd(points.T @ previous)
     turned: Tensor = points @ left @ right
     return turned

@@ -1,3 +1,5 @@
+"""A picture of the first convolution's weights."""
+
 from torch import nn
 
 from probelight.core.messages import NotApplicableError

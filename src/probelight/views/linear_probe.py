@@ -1,3 +1,5 @@
+"""Linear probes of the watched layers."""
+
 import numpy as np
 
 from probelight.views.base import Snapshot, TooFewSamplesError, View, scikit_learn

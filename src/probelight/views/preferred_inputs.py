@@ -1,4 +1,4 @@
-"""The inputs that a class or a unit likes best (Simonyan et al., arXiv 1312.6034)."""
+"""Inputs that maximise a class's logit or a unit's activation (Simonyan et al., arXiv 1312.6034)."""
 
 from collections.abc import Callable, Sequence
 
@@ -32,6 +32,7 @@ class PreferredInputs(View):
         self.images = torch.empty(0)
 
     def ascend(self, snapshot: Snapshot, key: str, names: list[str], score: Callable[[Tensor, slice], Tensor]) -> None:
+        """Optimises one image for each of `names`, and logs them under `key`."""
         passes = snapshot.passes
         real = widened(passes.inputs[:64])
         noise = torch.randn(real[:1].shape, generator=private_generator(passes.seed), dtype=torch.float32)
@@ -55,7 +56,7 @@ class PreferredInputs(View):
 
 
 class ClassImages(PreferredInputs):
-    """For `classes`, by default the first ten. The score is the logit."""
+    """The input that maximises the logit of each of `classes`, by default the first ten."""
 
     name = "class_images"
 
@@ -83,7 +84,7 @@ class ClassImages(PreferredInputs):
 
 
 class UnitImages(PreferredInputs):
-    """For `units` of `layer`, by default its first ten. The score is a unit's mean over its positions."""
+    """The input that maximises the mean activation of each of `units` in `layer`, by default the first ten."""
 
     name = "unit_images"
 

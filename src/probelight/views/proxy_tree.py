@@ -1,3 +1,5 @@
+"""A decision tree as a readable proxy for a model of tables."""
+
 import numpy as np
 import torch
 
@@ -9,7 +11,7 @@ from probelight.views.base import Snapshot, View, scikit_learn
 class ProxyTree(View):
     """A decision tree of at most `depth` that mimics the network's predictions, as rules.
 
-    Its fidelity is the share of held-out samples on which it agrees with the network, or R² for a regression.
+    Its fidelity is the fraction of held-out samples on which it agrees with the network, or R² for a regression.
     """
 
     name = "proxy_tree"

@@ -1,4 +1,4 @@
-"""From what a user passes as `views` to view objects."""
+"""Builds view objects from the `views` argument."""
 
 import inspect
 from collections.abc import Sequence

@@ -1,3 +1,5 @@
+"""How much each layer changes between runs."""
+
 import torch
 from torch import Tensor
 
@@ -5,7 +7,7 @@ from probelight.views.base import Snapshot, View
 
 
 class Similarity(View):
-    """Each layer's likeness to itself at the last run: 1 where training has stopped changing it."""
+    """Each layer's CKA with itself at the previous run: 1 once training has stopped changing it."""
 
     name = "similarity"
     fewest_samples = 64

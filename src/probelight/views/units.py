@@ -15,7 +15,7 @@ UNITS = 8
 
 
 class UnitView(View):
-    """`units` maps the names of watched layers to their units."""
+    """A view of single units. `units` maps the names of watched layers to the units to show."""
 
     kinds = ("image",)
 
@@ -23,6 +23,7 @@ class UnitView(View):
         self.units = dict(units or {})
 
     def chosen(self, snapshot: Snapshot) -> Iterator[tuple[Layer, list[int]]]:
+        """Each layer to show, with its units."""
         spatial = {layer.name: layer for layer in snapshot.features if len(layer.arrangement.grid) == 2}
         for name in self.units or spatial:
             if name not in spatial:
@@ -35,6 +36,8 @@ class UnitView(View):
 
 
 class FeatureMaps(UnitView):
+    """Each unit's activation over a few samples."""
+
     name = "feature_maps"
     samples = 6
 

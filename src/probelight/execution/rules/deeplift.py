@@ -29,10 +29,10 @@ Chunk = tuple[slice, slice, Tensor, Tensor, Rewriter]  # rows, baselines, inputs
 
 
 def multipliers(passes: Passes, baselines: Tensor, own_pass: bool) -> Iterator[tuple[slice, slice, Tensor]]:
-    """For each chunk its rows, its baselines, and what takes the place of `passes.gradients`.
+    """Yields each chunk's rows, baselines and multipliers, which are DeepLIFT's stand-in for gradients.
 
-    Times the change in the input, these sum to the change in the score. With `own_pass` there is one baseline, and
-    the pass over the samples stands for the shared one.
+    Times the change in the input, they sum to the change in the score. With `own_pass` there is one baseline, and the
+    pass over the samples replaces the shared one.
     """
     tapes = _Tapes(passes, baselines)
     for rows, draws, inputs, scores, rules in tapes.from_one() if own_pass else tapes.from_each():
@@ -76,7 +76,11 @@ class _Tapes:
 
 
 class DeepLiftRules(Rewriter):
-    """A pass over the baselines records what each rule gets. One over the samples pairs its operations with those."""
+    """DeepLIFT's backward rules, in two passes.
+
+    With `recording`, a pass over the baselines writes each rule's operands to `tape`. A pass over the samples then
+    pairs its operations with those.
+    """
 
     def __init__(self, tape: Tape, recording: bool) -> None:
         super().__init__()
@@ -116,7 +120,7 @@ class DeepLiftRules(Rewriter):
 
 
 def _is_unchanged(now: Tensor, step: Tensor, scale: float = 0) -> Tensor:
-    """Where dividing by the change would give rounding noise. Never true across a ReLU's bend."""
+    """Marks the elements whose change is too small to divide by. Never true if a ReLU's input changes sign."""
     return step.abs() <= now.abs().add_(scale).mul_(0.3 * math.sqrt(torch.finfo(now.dtype).eps))
 
 
@@ -128,13 +132,14 @@ def _with_slope(operation: Operation) -> tuple[Tensor, Tensor]:
 
 
 def _rescale_relu(operation: Operation, before: Tensor) -> Tensor:
-    """The commonest case, in few steps: the share of the way between the two inputs that lies above zero."""
+    """The rescale rule for ReLU, in fewer steps: the fraction of the input's change that lies above zero."""
     now = operation.input.detach()
     way = (now - before).abs_().clamp_(min=torch.finfo(now.dtype).tiny)
     return redirected(now.relu(), operation.input, torch.maximum(now, before).div_(way).clamp_(0, 1).mul)
 
 
 def _rescale(operation: Operation, before: Tensor) -> Tensor:
+    """The rescale rule: the multiplier is the change in the output divided by the change in the input."""
     now = operation.input.detach()
     (output, slope), step = _with_slope(operation), now - before
     # Near zero, the change of a function that is not zero there is lost in the rounding of its output.
@@ -144,7 +149,7 @@ def _rescale(operation: Operation, before: Tensor) -> Tensor:
 
 
 def _product(operation: Operation, first_before: Tensor, second_before: Tensor) -> Tensor:
-    """Each factor's change counts at the mean of the other: their Shapley values."""
+    """The rule for products: each factor's change times the other's mean, which is its Shapley value."""
     first, second = operation.args[:2]
     first_mean, second_mean = (first.detach() + first_before) / 2, (second.detach() + second_before) / 2
     linear = operation.on(first, second_mean) + operation.on(first_mean, second)
@@ -152,7 +157,7 @@ def _product(operation: Operation, first_before: Tensor, second_before: Tensor) 
 
 
 def _softmax(operation: Operation, before: Tensor) -> Tensor:
-    """The softmax's Jacobian, taken at the logarithmic mean of the two outputs, gives the exact change."""
+    """The rule for softmax: its Jacobian at the logarithmic mean of the two outputs, which gives the exact change."""
     axis = operation.argument(1, "dim")
     axis = 1 if axis is None else axis
     now = operation.input.detach()
@@ -169,7 +174,7 @@ def _softmax(operation: Operation, before: Tensor) -> Tensor:
 
 
 def _extreme(operation: Operation, before: Tensor) -> Any:
-    """A maximum that rose owes that to the sample's winner, and one that fell to the baseline's."""
+    """The rule for maxima: a rise goes to the sample's argmax and a fall to the baseline's. Minima are mirrored."""
     now, before = operation.input.detach().clone().requires_grad_(), before.detach().requires_grad_()
     results = operation.on(now), operation.on(before)
     output, output_before = (result[0] if isinstance(result, tuple) else result for result in results)

@@ -7,6 +7,8 @@ from probelight.inspection.operations import Operation
 
 
 class PositiveGradients(Rewriter):
+    """Clips the gradient at each rectifier. `times_slope` also applies its derivative, as guided backprop does."""
+
     def __init__(self, times_slope: bool) -> None:
         super().__init__()
         self.times_slope = times_slope

@@ -45,7 +45,7 @@ class Weighted:
 
 @dataclass(frozen=True)
 class Sharing:
-    """How a layer with weights shares an output's relevance among its inputs."""
+    """An LRP rule: how a layer with weights distributes an output's relevance among its inputs."""
 
     rule: str
     epsilon: float
@@ -60,7 +60,7 @@ class Sharing:
         return torch.autograd.grad(shares, input, factor.mul_(gradient), retain_graph=True)[0]
 
     def _shares(self, layer: Weighted) -> Tensor:
-        """The sum of the contributions, in whose proportion the relevance goes back."""
+        """The rule's denominator: for each output, the sum of the contributions that its relevance is split by."""
         rule, input = self.rule, layer.operation.input
         if rule == "composite":
             rule = "gamma" if layer.operation.name.startswith("conv") else "epsilon"
@@ -76,6 +76,8 @@ class Sharing:
 
 
 class LrpRules(Rewriter):
+    """Applies LRP's rules to the operations of one pass."""
+
     def __init__(self, sharing: Sharing) -> None:
         super().__init__()
         self.sharing = sharing
@@ -99,7 +101,7 @@ class LrpRules(Rewriter):
         return None
 
     def _activation(self, operation: Operation) -> Tensor:
-        """Relevance goes through unchanged."""
+        """The rule for activations, which pass relevance on unchanged."""
         input = operation.input.detach()
         output = operation.on(input)
         return redirected(output, operation.input, torch.where(input != 0, output / input, 0).mul)
@@ -114,7 +116,7 @@ class LrpRules(Rewriter):
         return output
 
     def _folded(self, operation: Operation) -> Tensor:
-        """A BatchNorm right after a convolution is a part of it: its scale decides which weights are positive."""
+        """Folds a BatchNorm into the convolution before it, because its scale decides which weights are positive."""
         assert self._last_convolution is not None
         (_, source, layer), (mean, variance), options = self._last_convolution, operation.args[1:3], operation.kwargs
         scale, shift = scale_and_shift(options["weight"], options["bias"], mean, variance, options["eps"])
@@ -123,5 +125,5 @@ class LrpRules(Rewriter):
         return self._share_out(Weighted(layer.operation, operation.on(layer.output), weight, bias), source)
 
     def _share_out(self, layer: Weighted, source: Tensor) -> Tensor:
-        """The work is left to the way back, which passes over a convolution that was folded."""
+        """The layer's output with the rule as its backward. A convolution that is folded later never runs the rule."""
         return redirected(layer.output.clone(), source, partial(self.sharing.backward, layer))

@@ -25,6 +25,8 @@ Rule = Callable[[Operation], Any]
 
 
 class Redirect(torch.autograd.Function):
+    """The autograd function behind `redirected`."""
+
     @staticmethod
     def forward(ctx: Any, source: Tensor, held: list[Tensor], backward: Backward) -> Tensor:
         ctx.rule = backward
@@ -42,7 +44,7 @@ def redirected(value: Tensor, source: Tensor, backward: Backward = lambda gradie
 
 
 def is_live(value: Any) -> bool:
-    """Whether it depends on the explained input. Weights are detached, so nothing else needs a gradient."""
+    """Whether `value` depends on the explained input. Weights are detached, so nothing else needs a gradient."""
     return isinstance(value, Tensor) and value.requires_grad
 
 
@@ -51,12 +53,15 @@ def only_input_is_live(operation: Operation) -> bool:
 
 
 def _overwrite(target: Tensor, value: Tensor) -> Tensor:
-    """Cut from its past first, or a gradient of zeros would be made and added there. A view cannot be cut."""
+    """Copies `value` into `target`, for an in-place operation.
+
+    Unless it is a view, `target` is detached first, so that no gradient of zeros is sent to its old graph.
+    """
     return (target.detach_() if target._base is None else target).copy_(value)
 
 
 class Rewriter(Interceptor):
-    """Serves one pass."""
+    """Replaces the backward rules of operations during one pass, and notes those that have no rule."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,6 +70,7 @@ class Rewriter(Interceptor):
         self._gated: dict[Node | None, str] = {}
 
     def rule_for(self, operation: Operation) -> Rule | None:
+        """The replacement for this operation, or None to run it as it is."""
         raise NotImplementedError
 
     def intercept(self, operation: Operation) -> Any:

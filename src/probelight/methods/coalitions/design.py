@@ -1,8 +1,8 @@
 """Which coalitions KernelSHAP evaluates, and the Shapley values that follow from their scores.
 
-They are drawn as by Musco and Witter (arXiv 2410.01917): each comes with its complement, none comes twice, and every
-size gets the same share. A small budget keeps the most informative of a larger draw. With room for all of them the
-result is exact.
+They are drawn as by Musco and Witter (arXiv 2410.01917): each comes with its complement, none comes twice, and all
+sizes are drawn equally often. A small budget keeps the most informative of a larger draw. A budget that covers all
+coalitions gives the exact result.
 """
 
 import math
@@ -24,10 +24,13 @@ CANDIDATES_PER_PAIR = 3
 
 @dataclass(frozen=True)
 class Design:
+    """The coalitions to evaluate, and the linear map from their scores to Shapley values."""
+
     coalitions: Tensor  # (coalitions, players): the full one, some others, and then their complements
     solver: Tensor  # from the lead of each over its complement to the Shapley values
 
     def leads(self, scores: Tensor) -> Tensor:
+        """Each coalition's score minus that of its complement."""
         return torch.sub(*scores.chunk(2))
 
     def shapley_values(self, scores: Tensor) -> Tensor:
@@ -36,6 +39,7 @@ class Design:
 
 @lru_cache(maxsize=32)
 def design(players: int, budget: int, seed: int) -> Design:
+    """The design for `budget` evaluations of a game with this many players."""
     generator, pairs = private_generator(seed, players), budget // 2
     if pairs <= MOST_CHOSEN_PAIRS and players <= MOST_CHOSEN_PLAYERS and pairs < 2 ** (players - 1) - 1:
         half, solver = most_informative(_draw(players, CANDIDATES_PER_PAIR * pairs, generator), pairs + 1, generator)
@@ -46,6 +50,7 @@ def design(players: int, budget: int, seed: int) -> Design:
 
 
 def _regression(half: Tensor) -> Tensor:
+    """The solver of KernelSHAP's weighted least squares, given one coalition of each pair."""
     players, sizes = half.shape[1], half.sum(1)
     # The Shapley kernel's total for each size, shared among the coalitions that stand for it.
     standing = sizes.bincount()[sizes] * torch.where(2 * sizes == players, 2, 1)
@@ -57,18 +62,18 @@ def _regression(half: Tensor) -> Tensor:
 
 
 def _draw(players: int, pairs: int, generator: torch.Generator) -> Tensor:
-    """The full coalition, and the smaller one of each pair."""
+    """The full coalition, followed by the smaller coalition of each of `pairs` random complementary pairs."""
     drawn = [_distinct(players, size, count, generator) for size, count in _allot(players, pairs).items()]
     return torch.cat([torch.ones(1, players, dtype=torch.bool), *drawn])
 
 
 def _available(players: int, size: int) -> int:
-    """Pairs whose smaller coalition has this size."""
+    """The number of pairs whose smaller coalition has this size."""
     return math.comb(players, size) // (2 if 2 * size == players else 1)
 
 
 def _allot(players: int, pairs: int) -> dict[int, int]:
-    """Even shares for the sizes. What a size cannot use goes to the others."""
+    """Divides `pairs` evenly among the coalition sizes. What one size cannot use goes to the others."""
     sizes = sorted(range(1, players // 2 + 1), key=lambda size: _available(players, size))
     counts = {}
     for done, size in enumerate(sizes):
@@ -78,6 +83,7 @@ def _allot(players: int, pairs: int) -> dict[int, int]:
 
 
 def _distinct(players: int, size: int, count: int, generator: torch.Generator) -> Tensor:
+    """`count` different random coalitions of this size."""
     # Of two halves, the one with the first player stands for the pair.
     fixed = int(2 * size == players)
     free, picks = players - fixed, size - fixed

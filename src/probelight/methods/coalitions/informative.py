@@ -1,7 +1,8 @@
-"""The coalitions that tell most about Shapley values, and the values that are likeliest given their scores.
+"""Bayesian choice of KernelSHAP's coalitions, and the posterior mean of the Shapley values.
 
-A coalition's lead over its complement is modelled as a Gaussian process: a linear part that is as good as free, and
-interactions that fade with their order. Shapley values are linear in the leads, so their posterior has a closed form.
+A coalition's lead, its score minus its complement's, is modelled as a Gaussian process: a linear part with a wide
+prior, and interactions that shrink with their order. Shapley values are linear in the leads, so their posterior has a
+closed form.
 """
 
 import math
@@ -16,21 +17,21 @@ LINEAR = 100.0  # the variance of the linear part, where that of the rest is 1
 
 
 def most_informative(candidates: Tensor, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """`count` of the candidates, and the matrix from their leads to the values. The first is the full coalition."""
+    """Chooses `count` candidates, the full coalition first. Also returns the matrix from their leads to the values."""
     signs, prior = candidates.double() * 2 - 1, _covariance_with_values(candidates)
     chosen = _choose(signs, prior, count, generator)
     signs = signs[chosen]
     solver = torch.linalg.solve(_covariance(signs, signs), prior[chosen]).T
-    # What the prior still shrinks is given back, so that a linear model gets exactly its terms.
+    # Undo the prior's shrinkage of the linear part, so that linear models are exact.
     missing = torch.eye(signs.shape[1], dtype=torch.float64) - solver @ signs
     return candidates[chosen], solver + missing @ torch.linalg.pinv(signs, rtol=1e-10)
 
 
 def _choose(signs: Tensor, prior: Tensor, count: int, generator: torch.Generator) -> list[int]:
-    """Each next one lowers the variance of the values most. This is a pivoted Cholesky decomposition."""
+    """Greedily picks the coalitions that lower the values' variance most, by a pivoted Cholesky decomposition."""
     shared, variance = prior.clone(), signs.new_full((len(signs),), 1 + LINEAR)
     factors, chosen = signs.new_empty(count, len(signs)), [0]
-    # Many candidates tie. Rounding, which differs between machines, must not be what decides.
+    # Break ties with seeded noise, because rounding differs between machines.
     favour = 1 + 1e-4 * torch.rand(len(signs), generator=generator, dtype=torch.float64)
     for done in range(count - 1):
         last = chosen[-1]
@@ -51,7 +52,7 @@ def _covariance(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _covariance_with_values(coalitions: Tensor) -> Tensor:
-    """The Shapley values of `_covariance` with each coalition. For a product they are an integral over one variable."""
+    """The prior covariance of each coalition's lead with each Shapley value, by quadrature over one variable."""
     players, sizes = coalitions.shape[1], coalitions.sum(1, keepdim=True)
     nodes, weights = map(torch.tensor, np.polynomial.legendre.leggauss(32))
     rate = INTERACTION / players

@@ -33,7 +33,9 @@ def build_report(paths: Sequence[str]) -> str:
                 drawn.append(frames.of(history[place]))
                 bar.update()
             runs.append({"name": path, "frames": drawn, "left_out": len(history) - len(shown)})
-    templates = Environment(loader=PackageLoader("probelight.output.report"), autoescape=True, undefined=StrictUndefined)
+    templates = Environment(
+        loader=PackageLoader("probelight.output.report"), autoescape=True, undefined=StrictUndefined
+    )
     templates.policies["json.dumps_kwargs"] = {}  # methods stay in the user's order
     return templates.get_template("report.html").render(
         runs=runs,
