@@ -19,13 +19,16 @@ from probelight.output.timelines import Timelines
 
 
 def add_numbers(record: Record, prefix: str, results: Results) -> None:
-    """Adds what says nothing about single samples."""
+    """Adds the scalars and alerts to the record. They show no sample, so a private run logs them too."""
     record.scalars |= {f"{prefix}/{key}": value for key, value in results.scalars.items()}
     record.alerts += results.alerts
 
 
 def add_media(record: Record, prefix: str, results: Results, timelines: Timelines | None) -> None:
-    """Adds texts, pictures, histograms and tables. A probe whose samples change from run to run has no `timelines`."""
+    """Adds texts, pictures, histograms and tables to the record.
+
+    `timelines` is None for a probe whose samples change from run to run.
+    """
     record.texts |= {f"{prefix}/{key}": text for key, text in results.texts.items()}
     if results.samples is not None:
         _add_maps(record, prefix, results, results.samples, timelines)
@@ -39,6 +42,7 @@ def add_media(record: Record, prefix: str, results: Results, timelines: Timeline
 def _add_maps(
     record: Record, prefix: str, results: Results, samples: AnnotatedSamples, timelines: Timelines | None
 ) -> None:
+    """Adds all that shows the attribution maps: sheets, timelines, histograms and the table of samples."""
     sheets = Sheets(samples, results.attributions, str(record.moment))
     if timelines is not None:
         timelines.add(sheets, record.moment)
@@ -58,6 +62,7 @@ def _add_maps(
 
 
 def _table(sheets: Sheets, statistics: dict[str, dict[str, Tensor]]) -> dict[str, list[Any]]:
+    """The columns of the table of samples: captions, inputs, maps and each sample's statistics."""
     columns = sheets.annotated.columns() | ({"input": sheets.inputs} if sheets.inputs else {})
     columns |= {f"{name} map": tiles for name, tiles in sheets.maps.items()}
     for name, values in statistics.items():
@@ -67,6 +72,7 @@ def _table(sheets: Sheets, statistics: dict[str, dict[str, Tensor]]) -> dict[str
 
 
 def _curves(maps: dict[str, Attribution], when: str) -> dict[str, Image.Image]:
+    """The charts of the deletion and insertion curves, for the methods that have them."""
     pictures = {}
     for key, action in (("deletion", "deleted"), ("insertion", "inserted")):
         each = {name: found.measures for name, found in maps.items() if key in found.measures}

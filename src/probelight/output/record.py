@@ -1,4 +1,4 @@
-"""What one run logs, in a form that suits every writer."""
+"""What one run logs, in a form that suits every logger."""
 
 import io
 import textwrap
@@ -14,7 +14,10 @@ from probelight.core.moment import Moment
 
 
 class Picture:
-    """Encoded once, however many loggers there are. Dashboards get photos as JPEG: a third of the size, and faster."""
+    """An image with its encoded bytes, which all loggers share.
+
+    `encoded` is what dashboards get. For a photo it is JPEG, which is faster and a third of the size.
+    """
 
     def __init__(self, image: Image.Image, photo: bool = False) -> None:
         self.image = image
@@ -32,6 +35,8 @@ class Picture:
 
 @dataclass(frozen=True)
 class Histogram:
+    """Bin counts and edges, with the sum and the sum of squares that TensorBoard asks for."""
+
     counts: list[int]
     edges: list[float]
     total: float
@@ -39,7 +44,7 @@ class Histogram:
 
     @classmethod
     def of(cls, values: Tensor) -> Self | None:
-        """Of the finite values. None if there are none."""
+        """The histogram of the finite values, or None if there are none."""
         numbers = values.flatten().numpy().astype(np.float64)
         numbers = numbers[np.isfinite(numbers)]
         if not numbers.size:
@@ -50,8 +55,10 @@ class Histogram:
 
 @dataclass(frozen=True)
 class Embedding:
+    """A vector for each sample, with columns that describe the samples."""
+
     vectors: Tensor
-    columns: dict[str, list[Any]]  # about each sample
+    columns: dict[str, list[Any]]
 
 
 @dataclass
@@ -73,6 +80,7 @@ class Record:
 
 
 def wrapped(text: str) -> str:
+    """The text in lines of at most 100 characters, because dashboards do not wrap preformatted text."""
     return "\n".join(
         textwrap.fill(line, 100, subsequent_indent="  ", replace_whitespace=False) for line in text.splitlines()
     )

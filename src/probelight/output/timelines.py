@@ -1,4 +1,4 @@
-"""The pictures of one probe that span the training."""
+"""The pictures that show how a probe's maps change over the training."""
 
 from collections.abc import Iterable
 
@@ -25,6 +25,7 @@ class Timelines:
         return bool(self._tiles)
 
     def add(self, sheets: Sheets, moment: Moment) -> None:
+        """Adds a run's maps."""
         kind = sheets.annotated.layout.kind
         for name, found in sheets.attributions.items():
             self._tiles.setdefault(name, Timeline(kind)).add(moment.tick, sheets, name)
@@ -32,11 +33,12 @@ class Timelines:
                 self._importance.setdefault(name, Thinned()).append((moment.tick, tables.importance(found.heatmap)))
 
     def add_saved(self, entries: Iterable[Entry], probe: str) -> None:
-        """Adds the runs from before a resume."""
+        """Adds the runs that the history holds from before a resume."""
         for entry in entries:
             self.add(Sheets(entry.annotated(probe), entry.heatmaps(probe), ""), entry.moment)
 
     def pictures(self, sheets: Sheets, method: str) -> dict[str, Image.Image]:
+        """A method's timeline, and for tables its chart of feature importance, by key."""
         pictures = {f"{method}/timeline": self._tiles[method].picture(sheets, f"{method} over the training")}
         if method in self._importance:
             ticks, shares = zip(*self._importance[method].items, strict=True)

@@ -20,20 +20,24 @@ FINDINGS_FILE = "findings.json"
 
 
 class Folder:
+    """Reads and writes the files of one history. A missing or damaged file raises an error that names it."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path).rstrip("/") or "/"
         self.filesystem, self.root = url_to_fs(self.path)
 
     def names(self) -> list[str]:
+        """The names of the files, or none if the folder does not exist."""
         self.filesystem.invalidate_cache()
         listed = self.filesystem.ls(self.root, detail=False) if self.filesystem.isdir(self.root) else []
         return sorted(name.rpartition("/")[2] for name in listed)
 
     def entries(self) -> list[int]:
+        """The numbers of the saved entries, in order."""
         return sorted(int(name[:-5]) for name in self.names() if re.fullmatch(r"\d{6,}\.json", name))
 
     def write(self, name: str, content: bytes) -> None:
-        """Whole or not at all."""
+        """Writes a file atomically: a reader sees all of it or none."""
         self.filesystem.makedirs(self.root, exist_ok=True)
         partial = f"{self.root}/.{uuid.uuid4().hex}.partial"
         try:
@@ -44,7 +48,7 @@ class Folder:
                 self.filesystem.rm_file(partial)
 
     def claim(self, run_id: str) -> None:
-        """Of two trainings that start together, one wins."""
+        """Marks the folder as a training's own, unless another has done so first."""
         self.filesystem.makedirs(self.root, exist_ok=True)
         with suppress(FileExistsError), self.filesystem.open(f"{self.root}/{RUN_FILE}", "xb") as file:
             file.write(json.dumps({"format": FORMAT, "id": run_id}).encode())
@@ -53,7 +57,7 @@ class Folder:
         self.write(name, json.dumps({"format": FORMAT, **content}, indent=1).encode())
 
     def write_tensors(self, name: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
-        """Returns what `read_tensors` takes."""
+        """Writes a safetensors file. Returns its name and checksum, which `read_tensors` takes."""
         content = encoded(tensors)
         self.write(name, content)
         return {"file": name, "crc32": zlib.crc32(content)}
@@ -66,6 +70,7 @@ class Folder:
         return content
 
     def read_json(self, name: str, *keys: str) -> dict[str, Any]:
+        """Reads a JSON file, and checks that its format is known and that it has `keys`."""
         content = self.read(name)
         try:
             found: dict[str, Any] = json.loads(content)
@@ -82,6 +87,7 @@ class Folder:
         return found
 
     def read_tensors(self, reference: dict[str, Any]) -> dict[str, Tensor]:
+        """Reads the file that `write_tensors` wrote, and verifies its checksum."""
         name = reference["file"].rpartition("/")[2]
         content = self.read(name)
         if zlib.crc32(content) != reference["crc32"]:
@@ -98,5 +104,6 @@ class Folder:
 
 
 def encoded(tensors: dict[str, Tensor]) -> bytes:
+    """The tensors as the bytes of a safetensors file."""
     # Copies, because safetensors refuses tensors that share memory.
     return safetensors.torch.save({key: tensor.clone().contiguous() for key, tensor in tensors.items()})

@@ -1,4 +1,4 @@
-"""Reading a saved history. Nothing is read until it is asked for, and no maps are kept."""
+"""Reads a saved history. Each file is read only when its content is asked for."""
 
 import os
 from collections.abc import Sequence
@@ -18,7 +18,10 @@ from probelight.output.history.files import FINDINGS_FILE, RUN_FILE, Folder
 
 
 class Entry:
-    """One run of the callback. `stage` is "before" (training, or a resume), "fit", "validate" or "test"."""
+    """One saved run of the callback.
+
+    `stage` is "before" (training, or a resume), "fit", "validate" or "test".
+    """
 
     def __init__(self, folder: Folder, number: int) -> None:
         self._folder = folder
@@ -35,7 +38,7 @@ class Entry:
 
     @cached_property
     def attributions(self) -> dict[str, Attribution]:
-        """As the callback's `latest` was."""
+        """The run's maps, with the same keys as the callback's `latest`."""
         values = self._folder.read_tensors(self._saved["values"]) if self._saved["layers"] else {}
         return {key: self._attribution(key, values[key]) for key in self._saved["layers"]}
 
@@ -45,11 +48,11 @@ class Entry:
         return {key.rpartition("/")[2]: self._attribution(key, None) for key in keys}
 
     def inputs_file(self, probe: str) -> str | None:
-        """The same for the same samples."""
+        """The name of the file with a probe's inputs, or None without that probe. Equal inputs have equal names."""
         return str(self._saved["probes"][probe]["inputs"]["file"]) if probe in self.probes else None
 
     def annotated(self, probe: str, inputs: Tensor | None = None) -> AnnotatedSamples:
-        """`inputs` saves reading them again."""
+        """A probe's samples, with their labels, predictions and names. Pass `inputs` if they are already read."""
         saved = self._saved["probes"][probe]
         tokens, normalisation = saved["tokens"], saved["normalisation"]
         naming = Naming(
@@ -69,9 +72,11 @@ class Entry:
         return self._folder.read_tensors(self._saved["maps"])
 
     def _under(self, prefix: str) -> dict[str, Any]:
+        """The saved tensors whose keys start with `prefix`, by the rest of the key."""
         return {key.removeprefix(prefix): tensor for key, tensor in self._maps.items() if key.startswith(prefix)}
 
     def _attribution(self, key: str, values: Tensor | None) -> Attribution:
+        """Rebuilds one attribution. Without `values`, the heatmap stands in for them."""
         fields = {name: tensor for name, tensor in self._under(f"map:{key}:").items() if ":" not in name}
         if "signed_heatmap" in fields:
             fields["heatmap"] = fields["signed_heatmap"].abs()
@@ -82,6 +87,8 @@ class Entry:
 
 
 class History(Sequence[Entry]):
+    """The entries of a saved history, oldest first."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._numbers = folder.entries()
@@ -100,7 +107,7 @@ class History(Sequence[Entry]):
 
     @property
     def findings(self) -> list[tuple[str, bytes | None]]:
-        """Those of a `ShortcutDetector` in the same Trainer: the text, and the evidence as a PNG."""
+        """What a `ShortcutDetector` in the same Trainer found: each text, with its evidence as a PNG or None."""
         names = self.folder.names()
         texts = self.folder.read_json(FINDINGS_FILE, "findings")["findings"] if FINDINGS_FILE in names else []
         pictures = [f"finding-{number}.png" for number in range(len(texts))]
@@ -111,7 +118,7 @@ class History(Sequence[Entry]):
 
 
 def load_history(path: str | os.PathLike[str]) -> History:
-    """The runs that `ExplanationMonitor(save_dir=path)` saved, oldest first.
+    """Opens the runs that `ExplanationMonitor(save_dir=path)` saved, oldest first.
 
     Each entry has `epoch`, `step`, `stage`, `metrics` and `attributions`, which are read when they are asked for.
     """

@@ -1,4 +1,4 @@
-"""Saving a training's runs."""
+"""Saves a training's runs to its history."""
 
 import hashlib
 import io
@@ -22,11 +22,14 @@ from probelight.output.history.files import FINDINGS_FILE, RUN_FILE, Folder, enc
 from probelight.output.history.reading import Entry, History
 from probelight.output.pictures.thinning import thinned
 
-RELOADED = 20  # entries, for a resumed timeline
+RELOADED = 20  # the most entries that a resumed timeline reads
 
 
 class HistoryWriter:
-    """The first training gets the folder itself. Any other gets a subfolder, so that nothing is overwritten."""
+    """Appends runs and findings to a history.
+
+    The first training writes into `path` itself. Any other gets a subfolder, so that nothing is overwritten.
+    """
 
     def __init__(self, path: str | os.PathLike[str], keep: int | None, messages: Messages) -> None:
         self.path, self.messages = os.fspath(path), messages
@@ -36,12 +39,15 @@ class HistoryWriter:
         self._findings = 0
 
     def begin(self, run_id: str | None = None) -> None:
-        """A resumed training passes the id that its checkpoint holds. A validation before training belongs to it."""
+        """Starts a new training, or resumes the one whose `run_id` a checkpoint holds.
+
+        A validation that came before the first training stays in that training's history.
+        """
         if run_id or self._has_trained:
             self.run_id, self._has_trained, self._own, self._findings = run_id or uuid.uuid4().hex, False, None, 0
 
     def save(self, moment: Moment, metrics: Mapping[str, float], by_probe: Mapping[str, Results]) -> None:
-        """Adds an entry."""
+        """Adds an entry for one run, and deletes those beyond `keep`."""
         annotated_by_probe = {name: found.samples for name, found in by_probe.items() if found.samples is not None}
         folder, maps = self._folder(), attributions_in(by_probe)
         self._has_trained |= moment.stage in ("before", "fit")
@@ -71,10 +77,11 @@ class HistoryWriter:
             _prune(folder, self.keep)
 
     def save_findings(self, findings: Sequence[tuple[str, Image.Image | None]]) -> None:
+        """Adds the findings that the history does not hold yet, each a text and its evidence."""
         if len(findings) <= self._findings:
             return
         folder = self._folder()
-        # Those of a branch that was abandoned for an earlier checkpoint stay.
+        # Start from the saved ones: after a resume from an early checkpoint, the detector lacks the later findings.
         texts = [text for text, _ in History(folder).findings]
         for text, picture in findings:
             if text not in texts:
@@ -86,7 +93,10 @@ class HistoryWriter:
         self._findings = len(findings)
 
     def earlier(self, probe: str, annotated: AnnotatedSamples, step: int) -> list[Entry]:
-        """Some evenly spaced entries from before `step` that have the same samples, the first and last among them."""
+        """The entries that a resumed timeline starts from.
+
+        They are evenly spaced among those before `step` that have the same samples, and include the first and last.
+        """
         if not step:
             return []
         inputs = _inputs_file(encoded({"inputs": annotated.inputs}))
@@ -95,7 +105,7 @@ class HistoryWriter:
         return [entries[place] for place in thinned(len(entries), RELOADED)]
 
     def _folder(self) -> Folder:
-        """Only the path is kept, so that the callback can be pickled."""
+        """This training's folder, claimed at first use. Only its path is kept, so that the callback can be pickled."""
         for number in count(1) if self._own is None else ():
             folder = Folder(self.path if number == 1 else f"{self.path.rstrip('/')}/run-{number}")
             if RUN_FILE not in folder.names() and not folder.entries():
@@ -114,7 +124,7 @@ def _inputs_file(content: bytes) -> str:
 
 
 def _save_samples(folder: Folder, annotated: AnnotatedSamples) -> dict[str, Any]:
-    """The inputs are saved once for as long as they stay the same."""
+    """Saves a probe's inputs unless the folder has them, and returns the probe's part of an entry's JSON."""
     content, naming, outcome = encoded({"inputs": annotated.inputs}), annotated.naming, annotated.outcome
     name = _inputs_file(content)
     if name not in folder.names():
@@ -135,7 +145,7 @@ def _save_samples(folder: Folder, annotated: AnnotatedSamples) -> dict[str, Any]
 
 
 def _prune(folder: Folder, keep: int) -> None:
-    """Keeps the first entry and the latest ones."""
+    """Deletes all but the first entry and the latest ones, and then the tensor files that no entry uses."""
     numbers = folder.entries()
     if len(numbers) <= keep:
         return

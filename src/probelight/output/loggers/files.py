@@ -1,3 +1,5 @@
+"""Writes pictures and texts to files, where no logger takes them."""
+
 from itertools import count
 
 from fsspec.core import url_to_fs
@@ -6,7 +8,10 @@ from probelight.output.record import Record
 
 
 def write_files(folder: str, record: Record) -> None:
-    """Never over another file: runs without a logger share one folder."""
+    """Writes a record's pictures and texts, with a subfolder for each key.
+
+    A name that is taken gets a version number, because trainings without a logger share one folder.
+    """
     filesystem, root = url_to_fs(folder)
     files = {(key, "png"): picture.png for key, picture in record.pictures.items()}
     files |= {(key, "txt"): text.encode() for key, text in record.texts.items()}

@@ -1,4 +1,4 @@
-"""Which writer serves which logger."""
+"""Chooses the writer for each logger."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,9 +14,10 @@ Writer = Callable[[Record], None]
 
 
 def writers_for(loggers: Sequence[Any], root: str, prefix_of: Callable[[Any], str]) -> list[tuple[str, Writer]]:
-    """Each writer with a name for messages. Pictures that a logger cannot take go to files.
+    """The writers for these loggers, each with a name for messages.
 
-    `prefix_of` gives what a logger puts before its keys.
+    Pictures that a logger cannot take go to files in its folder, or else in `root`. `prefix_of` gives what a logger
+    puts before its keys.
     """
     writers: list[tuple[str, Writer]] = []
     folders = [] if loggers else [root]
@@ -33,5 +34,6 @@ def writers_for(loggers: Sequence[Any], root: str, prefix_of: Callable[[Any], st
 
 
 def _write_scalars(logger: Any, record: Record) -> None:
+    """Logs the scalars, which every logger takes."""
     logger.log_metrics({**record.scalars, "epoch": record.moment.epoch}, step=record.moment.step)
     logger.save()

@@ -1,3 +1,5 @@
+"""Writes a record to TensorBoard."""
+
 from textwrap import indent
 from typing import Any
 
@@ -32,7 +34,7 @@ def write_tensorboard(logger: Any, record: Record, prefix: str = "") -> None:
             record.moment.step,
         )
     for key, text in record.texts.items():
-        # Indented, Markdown takes it as code, and so leaves the user's words as they are.
+        # Markdown takes indented text as code, and so leaves the user's words as they are.
         writer.add_text(prefix + key, indent(wrapped(text), "    "), record.moment.step)
     for key, embedding in record.embeddings.items():
         rows = [

@@ -1,3 +1,5 @@
+"""Writes a record to Weights & Biases."""
+
 import html
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,7 +11,10 @@ from probelight.output.record import Record, wrapped
 
 
 def write_wandb(logger: Any, record: Record) -> None:
-    """One call through the logger, which records the Trainer's step as a field and leaves W&B's own step alone."""
+    """Logs a record as one row.
+
+    The row goes through the logger, which adds the Trainer's step as a field and leaves W&B's own step alone.
+    """
     import wandb
 
     row: dict[str, Any] = dict(record.scalars)

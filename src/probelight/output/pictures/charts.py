@@ -1,4 +1,4 @@
-"""Charts, one figure each. They never touch pyplot, whose state is the user's."""
+"""Charts drawn with matplotlib. They avoid pyplot, whose global state belongs to the user."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +12,7 @@ from probelight.output.pictures import lettering
 
 
 def new_axes(title: str, size: tuple[float, float] = (5.6, 4.2)) -> Any:
+    """The axes of a new figure, whose `size` is in inches."""
     from matplotlib.figure import Figure
 
     axes = Figure(size, dpi=100, layout="constrained").subplots()
@@ -21,6 +22,7 @@ def new_axes(title: str, size: tuple[float, float] = (5.6, 4.2)) -> Any:
 
 
 def as_image(axes: Any) -> Image.Image:
+    """Renders the figure of these axes."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
     canvas: Any = FigureCanvasAgg(axes.figure)
@@ -29,6 +31,7 @@ def as_image(axes: Any) -> Image.Image:
 
 
 def switching_curves(title: str, action: str, curves: Mapping[str, Tensor], control: Tensor) -> Image.Image:
+    """A chart of each method's deletion or insertion curve, with that of a random order as the control."""
     axes = new_axes(title)
     shares = np.linspace(0, 1, len(control))
     entries = [(axes.plot(shares, curve, linewidth=2.5)[0], name) for name, curve in curves.items()]
@@ -41,6 +44,7 @@ def switching_curves(title: str, action: str, curves: Mapping[str, Tensor], cont
 def embedding_map(
     title: str, points: Tensor, classes: Tensor | None, mistaken: Tensor | None, name: Callable[[Tensor], str]
 ) -> Image.Image:
+    """A scatter plot of the samples, coloured by class or by a continuous label, with a cross on each mistake."""
     from matplotlib import colormaps
 
     axes = new_axes(title, (7.2, 5.4))
@@ -63,7 +67,10 @@ def embedding_map(
 
 
 def _legend(owner: Any, entries: list[tuple[Any, str]], place: str) -> None:
-    """The words are set afterwards: matplotlib would hide those that start with "_", and read "$" as a formula."""
+    """Adds a legend that shows its texts literally.
+
+    They are set afterwards, because matplotlib would hide those that start with "_", and read "$" as a formula.
+    """
     from matplotlib.font_manager import FontProperties
 
     legend = owner.legend([mark for mark, _ in entries], ["-"] * len(entries), loc=place, frameon=False)

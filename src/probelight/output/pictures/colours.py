@@ -18,11 +18,12 @@ FAINT: Colour = (105, 110, 118)
 CARD: Colour = (238, 240, 243)
 MISTAKE: Colour = (190, 28, 38)
 
-CLIPPED = 0.005  # of a map's positions lie above the top of its scale, so that a few outliers do not hide the rest
+CLIPPED = 0.005  # the share of a map that may lie above its scale, so that a few outliers do not hide the rest
 
 
 @cache
 def colour_table(signed: bool) -> Pixels:
+    """The 256 RGB colours of the diverging scale if `signed`, else of the sequential one."""
     from matplotlib import colormaps  # importing it takes a while
 
     table: Pixels = colormaps["RdBu_r" if signed else "inferno"](np.linspace(0, 1, 256), bytes=True)[:, :3]
@@ -34,7 +35,7 @@ def is_signed(attribution: Attribution) -> bool:
 
 
 def scaled(maps: Tensor) -> Tensor:
-    """Each map on its own scale, from -1 to 1, with zero kept in place."""
+    """Scales each map on its own into -1 to 1. Zero stays in place, and outliers are clipped."""
     maps = maps.float().nan_to_num(0, 0, 0)
     sizes = maps.abs().flatten(1)
     largest = sizes.topk(int(CLIPPED * sizes.shape[1]) + 1, sorted=False).values
@@ -43,6 +44,6 @@ def scaled(maps: Tensor) -> Tensor:
 
 
 def colourise(levels: Tensor, signed: bool) -> Pixels:
-    """The colours of `scaled` values."""
+    """The RGB colours for values that `scaled` gave."""
     position = (levels + 1) / 2 if signed else levels
     return colour_table(signed).take((position * 255).round().byte().numpy(), axis=0)

@@ -1,4 +1,4 @@
-"""Drawing the user's text, literally and in any script for which the system has a font."""
+"""Draws the user's text literally, in any script for which the system has a font."""
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -24,6 +24,7 @@ def write(
 
 @lru_cache(maxsize=1024)  # names come again on every tile and at every run
 def _letters(text: str, size: int) -> Image.Image:
+    """The text as a mask."""
     mask = Image.new("L", (int(length(text, size)) + 2, size * 3 // 2))
     ImageDraw.Draw(mask).text((0, size), text, fill=255, font=font_for(text, size), anchor="ls")
     return mask
@@ -39,10 +40,12 @@ def write_on(image: Image.Image, box: tuple[int, int, int, int], text: str, colo
 
 @lru_cache(maxsize=4096)
 def length(text: str, size: int = SIZE) -> float:
+    """The text's width in pixels."""
     return font_for(text, size).getlength(_one_line(text))
 
 
 def shortened(text: str, width: float, size: int = SIZE) -> str:
+    """The text on one line, cut with an ellipsis if it is wider than `width` pixels."""
     text = _one_line(text[:300])
     if length(text, size) <= width:
         return text
@@ -57,6 +60,7 @@ def _one_line(text: str) -> str:
 
 
 def font_for(text: str, size: int = SIZE) -> ImageFont.FreeTypeFont:
+    """The font that best covers the text's characters."""
     return _font(_font_file(frozenset(character for character in text if not character.isascii())), size)
 
 
@@ -95,6 +99,7 @@ def _system_fonts() -> list[str]:
 
 @lru_cache(maxsize=32)
 def _face(file: str) -> Any:
+    """The font in a file, or None if it is unreadable or has fixed sizes."""
     from matplotlib.ft2font import FT2Font
 
     try:

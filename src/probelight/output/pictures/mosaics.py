@@ -11,13 +11,14 @@ from probelight.output.pictures.tiles.images import as_pixels, fitted
 
 
 def tiles_of(images: Tensor, side: int) -> list[Image.Image]:
-    """From `(tiles, 1 or 3, height, width)` between 0 and 1."""
+    """Tiles whose longer side is `side`, from images `(tiles, 1 or 3, height, width)` between 0 and 1."""
     return [Image.fromarray(tile) for tile in as_pixels(fitted(images.float().cpu().nan_to_num(0).clamp(0, 1), side))]
 
 
 def mosaic(
     title: str, subtitle: str, rows: Sequence[tuple[str, Sequence[Image.Image]]], headings: Sequence[str] = ()
 ) -> Image.Image:
+    """A titled grid of tiles. Each of `rows` is a name and its tiles, and `headings` name the columns."""
     width = max(tile.width for _, tiles in rows for tile in tiles) + 3
     height = max(tile.height for _, tiles in rows for tile in tiles) + 3
     left = 8 + min(int(max(lettering.length(name) for name, _ in rows)), 170) + 6
@@ -39,7 +40,7 @@ def mosaic(
 def gallery(
     title: str, subtitle: str, names: Sequence[str], tiles: Sequence[Image.Image], across: int = 5
 ) -> Image.Image:
-    """Tiles with their names under them."""
+    """A titled grid of tiles, each with its name under it."""
     cards = []
     for name, tile in zip(names, tiles, strict=True):
         cards.append(Image.new("RGB", (tile.width, tile.height + lettering.LINE + 4), PAPER))

@@ -26,6 +26,7 @@ SIDE = 72
 
 
 def draw_panel(panel: Panel, when: str) -> Image.Image:
+    """Draws a panel of any kind. `when` starts its title."""
     match panel:
         case FilterPanel():
             return _filters(panel, when)
@@ -61,6 +62,7 @@ def _feature_maps(panel: FeatureMapPanel, when: str) -> Image.Image:
 
 
 def _patches(panel: PatchPanel, when: str) -> Image.Image:
+    """A row for each unit, with crops of the inputs around its strongest activations."""
     rows = []
     for peaks in panel.peaks:
         crops = [
@@ -85,6 +87,7 @@ def _embedding(panel: EmbeddingPanel, when: str) -> Image.Image:
 
 
 def _evidence(panel: EvidencePanel, when: str) -> Image.Image:
+    """Samples before and after the detector's swap, with the swapped region marked."""
     subtitle = f"Swapping it removes {panel.effect:.0%} ± {panel.uncertainty:.1%} of the right class's probability."
     maps = {"region": Attribution(panel.marks, panel.marks)}
     return Sheets(panel.samples, maps, when, subtitle).comparison(panel.region)

@@ -19,7 +19,7 @@ from probelight.output.pictures.tiles.tables import TableTiles
 from probelight.output.pictures.tiles.texts import TextTiles
 from probelight.output.pictures.tiles.volumes import VolumeTiles
 
-MOST_SAMPLES = 64  # in a picture. Statistics cover the whole probe.
+MOST_SAMPLES = 64  # in one picture; statistics still cover the whole probe
 GAP = 8
 
 
@@ -32,6 +32,7 @@ class Tiles(Protocol):
 
 
 def tiles_for(annotated: AnnotatedSamples, attributions: list[Attribution]) -> Tiles:
+    """The `Tiles` for this kind of data."""
     if annotated.layout.kind == "volume":
         return VolumeTiles(annotated, attributions)
     kinds: dict[str, Callable[[AnnotatedSamples], Tiles]] = {
@@ -44,7 +45,10 @@ def tiles_for(annotated: AnnotatedSamples, attributions: list[Attribution]) -> T
 
 
 class Sheets:
-    """The pictures of one run."""
+    """Draws one run's maps of a probe, as tiles and as sheets of many samples.
+
+    Of a large probe, evenly spaced samples are drawn. `shown` holds their rows.
+    """
 
     def __init__(
         self,
@@ -65,19 +69,21 @@ class Sheets:
         self.maps = {name: _flagged(tiles, attribution) for name, attribution in attributions.items()}
 
     def heatmaps(self, name: str) -> Image.Image:
+        """A sheet of one method's maps."""
         attribution = self.attributions[name]
         title = name if attribution.layer is None else f"{name} at {attribution.layer}"
         return self._sheet(title, [self.maps[name]], [], [is_signed(attribution)])
 
     def comparison(self, title: str) -> Image.Image:
-        """Samples in pairs, one pair to a row."""
+        """A sheet of the samples in pairs, one pair to a row."""
         return self._sheet(title, [*filter(None, [self.inputs]), *self.maps.values()], [], [], across=2)
 
     def of_tiles(self, title: str, tiles: list[Image.Image]) -> Image.Image:
-        """Any tiles of the samples in `shown`, with their captions."""
+        """A sheet of the given tiles, one for each sample in `shown`."""
         return self._sheet(title, [tiles], [], [])
 
     def overview(self) -> Image.Image:
+        """A sheet with each sample's input and all its maps side by side."""
         scales = sorted({is_signed(attribution) for attribution in self.attributions.values()})
         columns = [("input", self.inputs)] if self.inputs else []
         headings, tiles = zip(*columns, *self.maps.items(), strict=True)
@@ -86,12 +92,15 @@ class Sheets:
     def _sheet(
         self, title: str, columns: list[list[Image.Image]], headings: list[str], scales: list[bool], across: int = 0
     ) -> Image.Image:
-        """Each sample gets a card, with a tile from each of `columns`."""
+        """Lays out a card for each sample, with a tile from each of `columns`.
+
+        `scales` says for each colour bar whether it is signed. `across` is the cards in a row, or 0 to choose.
+        """
         cards = [_card(tiles, caption) for *tiles, caption in zip(*columns, self.captions, strict=True)]
         width, height = cards[0].width + GAP, cards[0].height + GAP
         across = across or _cards_across(len(cards), width, height)
         full_width = max(across * width + GAP, 560)
-        size = min(max(full_width // 56, 16), 24)  # a wider sheet is shrunk more
+        size = min(max(full_width // 56, 16), 24)  # dashboards shrink a wider sheet more
         line = size + 6
         top = GAP + line * (2 + bool(scales) + bool(headings)) + 4
         sheet = Image.new("RGB", (full_width, top + math.ceil(len(cards) / across) * height), PAPER)
@@ -111,7 +120,7 @@ class Sheets:
 
 
 def _flagged(tiles: Tiles, attribution: Attribution) -> list[Image.Image]:
-    """An empty or broken map would pass for one that found little."""
+    """A method's tiles, with a label on each empty or non-finite map, which would pass for one that found little."""
     drawn = tiles.maps(attribution)
     for text, rows in (("empty map", is_empty(attribution.heatmap)), ("not finite", is_nonfinite(attribution.heatmap))):
         for row in rows.nonzero().flatten().tolist():
@@ -121,6 +130,7 @@ def _flagged(tiles: Tiles, attribution: Attribution) -> list[Image.Image]:
 
 
 def _card(tiles: Sequence[Image.Image], caption: Caption) -> Image.Image:
+    """One sample's tiles side by side, above its caption."""
     width = max(sum(tile.width + 2 for tile in tiles) - 2, TILE)
     one_line = width >= 3 * TILE
     size = 20 if width >= 4 * TILE and len(tiles) > 1 else lettering.SIZE
@@ -143,7 +153,7 @@ def _card(tiles: Sequence[Image.Image], caption: Caption) -> Image.Image:
 
 
 def _cards_across(count: int, width: int, height: int) -> int:
-    """Dashboards show a nearly square picture largest. Full rows are preferred."""
+    """How many cards to put in a row, for full rows and a nearly square sheet, which dashboards show largest."""
 
     def misfit(across: int) -> float:
         return (
@@ -154,6 +164,7 @@ def _cards_across(count: int, width: int, height: int) -> int:
 
 
 def _draw_scale(sheet: Image.Image, at: tuple[int, int], signed: bool, size: int) -> None:
+    """Draws a colour bar with a word at each end."""
     low, high = ("against", "for") if signed else ("none", "most")
     left = at[0] + int(lettering.length(low, size)) + 6
     lettering.write(sheet, at, low, 6 * size, FAINT, size)

@@ -8,11 +8,12 @@ T = TypeVar("T")
 
 
 def thinned(size: int, most: int) -> list[int]:
+    """At most `most` evenly spaced indices below `size`, from the first to the last."""
     return [int(place) for place in np.linspace(0, size - 1, min(size, most)).round()]
 
 
 class Thinned(Generic[T]):
-    """The same for a sequence whose end is not known."""
+    """Keeps at most `most` evenly spaced items of a growing sequence, with the first and the latest among them."""
 
     def __init__(self, most: int = 12) -> None:
         self._most = most

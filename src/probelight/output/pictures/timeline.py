@@ -12,6 +12,8 @@ WIDE_SAMPLES, WIDE_RUNS = 6, 4  # where tiles hold text or curves, and cannot be
 
 
 class Timeline:
+    """Keeps one method's tiles of a few samples at a few runs, and draws them as a grid."""
+
     def __init__(self, kind: str) -> None:
         self._small = kind == "image"
         self.runs: Thinned[tuple[str, list[Image.Image]]] = Thinned(RUNS if self._small else WIDE_RUNS)
@@ -30,4 +32,5 @@ class Timeline:
         return spaced(count, SAMPLES if self._small else WIDE_SAMPLES)
 
     def _some(self, tiles: list[Image.Image]) -> list[Image.Image]:
+        """The tiles of the samples that the timeline shows. Those of images are halved."""
         return [tiles[row].reduce(2) if self._small else tiles[row] for row in self._rows(len(tiles))]

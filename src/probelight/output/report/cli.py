@@ -1,3 +1,5 @@
+"""The `probelight` command."""
+
 import argparse
 from collections.abc import Sequence
 

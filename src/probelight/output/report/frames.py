@@ -21,7 +21,10 @@ def data_url(content: bytes, kind: str) -> str:
 
 
 class Frames:
-    """`budget` is the bytes that the pictures of one entry may take."""
+    """Draws entries as frames, one for each position of the page's slider.
+
+    `budget` is the number of bytes that the pictures of one entry may take.
+    """
 
     def __init__(self, budget: float) -> None:
         self.budget = budget
@@ -29,6 +32,7 @@ class Frames:
         self._last: dict[str, tuple[str | None, Tensor]] = {}
 
     def of(self, entry: Entry) -> dict[str, Any]:
+        """An entry's frame, as data for JSON."""
         probes = {name: self._probe(entry, name, self.budget / len(entry.probes)) for name in entry.probes}
         return {
             "when": str(entry.moment),
@@ -39,6 +43,7 @@ class Frames:
         }
 
     def _probe(self, entry: Entry, name: str, budget: float) -> dict[str, Any]:
+        """One probe's captions and maps. Its inputs go to `self.inputs`, so that the page holds them once."""
         file, last = entry.inputs_file(name), self._last.get(name)
         annotated, maps = entry.annotated(name, last[1] if last and last[0] == file else None), entry.heatmaps(name)
         self._last[name] = (file, annotated.inputs)
@@ -63,7 +68,7 @@ class Frames:
 
 
 def _sprite(tiles: list[Image.Image], budget: float) -> dict[str, Any]:
-    """All tiles in one JPEG, as good as the budget allows."""
+    """Packs the tiles into one JPEG, and lowers its quality and then its size until it fits `budget` bytes."""
     (width, height), across = tiles[0].size, min(ACROSS, len(tiles))
     down = -(-len(tiles) // across)
     sheet = Image.new("RGB", (width * across, height * down), PAPER)

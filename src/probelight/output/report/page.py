@@ -1,4 +1,4 @@
-"""Puts the page together."""
+"""Builds the report's HTML page."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +19,7 @@ SHOWN_IF_ANY = ("empty_fraction", "nonfinite_fraction")
 
 
 def build_report(paths: Sequence[str]) -> str:
+    """The self-contained page for one history, or for two side by side."""
     histories = [load_history(path) for path in paths]
     for path, history in zip(paths, histories, strict=True):
         if not history:
@@ -51,7 +52,7 @@ def build_report(paths: Sequence[str]) -> str:
 
 
 def _charts(runs: list[list[Entry]]) -> list[dict[str, Any]]:
-    """For each statistic, each run's points in a box of 100 by 100, against the step."""
+    """A line chart of each statistic against the step, with a line for each history, in a box of 100 by 100."""
     last_step = max(max(entry.step for entries in runs for entry in entries), 1)
     charts = []
     for key in sorted({key for entries in runs for entry in entries for key in entry.metrics}):

@@ -15,11 +15,13 @@ from probelight.output.pictures.colours import Pixels, colourise, is_signed, sca
 
 TILE = 168  # pixels on the longer side
 SMALL = 64  # up to this size, single pixels are worth seeing
-CELLS = 28  # on the longer side of a photo's map
-IMAGE_WEIGHT = 0.35  # of the grey image under a map
+CELLS = 28  # the resolution of a smoothed map, on its longer side
+IMAGE_WEIGHT = 0.35  # the grey image's share in an overlay
 
 
 class ImageTiles:
+    """Draws each map over a grey copy of its image."""
+
     def __init__(self, annotated: AnnotatedSamples) -> None:
         images = natural_colours(annotated.layout.channels_first(annotated.inputs), annotated.naming.normalisation)
         self.images = fitted(images if annotated.mask is None else images * annotated.mask[:, None])
@@ -33,7 +35,10 @@ class ImageTiles:
 
 
 def natural_colours(images: Tensor, normalisation: Normalisation | None) -> Tensor:
-    """`(batch, 1 or 3, *grid)` from 0 to 1. Any other number of channels is shown as their mean."""
+    """Undoes the images' normalisation, giving `(batch, 1 or 3, *grid)` from 0 to 1.
+
+    Without a known normalisation the range is guessed. Other numbers of channels are shown as their mean.
+    """
     images = images.float().nan_to_num(0, 0, 0)
     shown = _undo(images, normalisation)
     if shown is None:
@@ -48,7 +53,7 @@ def natural_colours(images: Tensor, normalisation: Normalisation | None) -> Tens
 
 
 def fitted(images: Tensor, side: int = TILE) -> Tensor:
-    """Small images keep their square pixels, and large ones are averaged down."""
+    """Resizes images so that their longer side is `side`. Small ones keep their square pixels."""
     size = _fitted_size(images, side)
     if max(images.shape[-2:]) <= SMALL:
         return F.interpolate(images, size, mode="nearest-exact")
@@ -56,7 +61,10 @@ def fitted(images: Tensor, side: int = TILE) -> Tensor:
 
 
 def smoothed(maps: Tensor, side: int = TILE) -> Tensor:
-    """Pixel by pixel, a photo's attributions are a speckle of both signs. Their local mean shows the regions."""
+    """Averages large maps locally, and leaves small ones as they are.
+
+    Pixel by pixel, a photo's attributions are a speckle of both signs that hides the regions.
+    """
     height, width = maps.shape[-2:]
     factor = CELLS / max(height, width)
     if max(height, width) <= SMALL:
@@ -68,35 +76,39 @@ def smoothed(maps: Tensor, side: int = TILE) -> Tensor:
 
 
 def as_pixels(images: Tensor) -> Pixels:
+    """Images from 0 to 1 as RGB bytes, `(batch, height, width, 3)`."""
     return (images * 255).round().byte().expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous().numpy()
 
 
 def overlays(images: Tensor, levels: Tensor, signed: bool) -> list[Image.Image]:
-    """The image is grey under the map, so that every colour is the map's."""
+    """Blends each map with its image. The image is made grey, so that every colour is the map's."""
     grey = (stretched(images.mean(1)) * (255 * IMAGE_WEIGHT)).byte().numpy()[..., None]
     colours = (colourise(levels, signed) * np.float32(1 - IMAGE_WEIGHT)).astype(np.uint8)
     return [Image.fromarray(tile) for tile in colours + grey]
 
 
 def _fitted_size(images: Tensor, side: int) -> tuple[int, int]:
+    """The size whose longer side is `side`. The shorter is at least a quarter of that, to stay visible."""
     height, width = images.shape[-2:]
     factor = side / max(height, width)
     return max(round(height * factor), side // 4), max(round(width * factor), side // 4)
 
 
 def _undo(images: Tensor, normalisation: Normalisation | None) -> Tensor | None:
+    """Reverses a normalisation. None if it does not fit the channels, or is a guess that leaves the range 0 to 1."""
     if normalisation is None or not {len(normalisation.mean), len(normalisation.std)} <= {1, images.shape[1]}:
         return None
     per_channel = (1, -1, *[1] * (images.ndim - 2))
     undone = images * torch.tensor(normalisation.std).view(per_channel) + torch.tensor(normalisation.mean).view(
         per_channel
     )
-    if max(normalisation.mean) > 1:  # given in grey levels
+    if max(normalisation.mean) > 1:  # the mean and std are on the scale 0 to 255
         undone = undone / 255
     return undone.clamp(0, 1) if normalisation.given or (undone.min() > -0.1 and undone.max() < 1.1) else None
 
 
 def stretched(images: Tensor) -> Tensor:
+    """Scales each item so that its values span 0 to 1. A constant one becomes 0.5."""
     axes = tuple(range(1, images.ndim))
     low, high = images.amin(axes, keepdim=True), images.amax(axes, keepdim=True)
     return ((images - low) / (high - low)).nan_to_num(0.5)

@@ -17,6 +17,8 @@ OVERSAMPLING = 2  # Pillow draws lines without smoothing
 
 
 class SignalTiles:
+    """Draws the first few channels of each signal over a band in the colours of its map."""
+
     def __init__(self, annotated: AnnotatedSamples) -> None:
         signals = annotated.layout.channels_first(annotated.inputs).float().nan_to_num(0, 0, 0)[:, :MOST_CHANNELS]
         self.curves = [_curves(stretched(signal)) for signal in signals]
@@ -34,9 +36,9 @@ class SignalTiles:
 
 
 def _curves(signal: Tensor) -> Image.Image:
-    """A mask with each channel in a lane of its own."""
+    """Draws a signal's curves as a mask, with the channels one below the other."""
     width, lane = WIDTH * OVERSAMPLING, HEIGHT * OVERSAMPLING / len(signal)
-    if signal.shape[1] > 2 * width:  # the envelope, which keeps the peaks
+    if signal.shape[1] > 2 * width:  # too long to draw: its envelope keeps the peaks
         extremes = [sign * F.adaptive_max_pool1d(sign * signal, width) for sign in (-1, 1)]
         signal = torch.stack(extremes, 2).flatten(1)
     mask = Image.new("L", (width, HEIGHT * OVERSAMPLING))

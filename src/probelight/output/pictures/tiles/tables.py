@@ -19,12 +19,14 @@ MOST_OVER_TIME = 20
 
 
 class TableTiles:
+    """Draws each sample's strongest features, with their names, values and bars."""
+
     def __init__(self, annotated: AnnotatedSamples) -> None:
         self.rows = annotated.layout.channels_first(annotated.inputs).float().mean(1).tolist()
         self.names = annotated.naming.columns(len(self.rows[0]))
 
     def inputs(self) -> None:
-        """Every map shows the values of its features."""
+        """There are no tiles of the inputs, because every map shows the values of its features."""
 
     def maps(self, attribution: Attribution) -> list[Image.Image]:
         signed, values = is_signed(attribution), attribution.evidence.float().nan_to_num(0, 0, 0)
@@ -53,7 +55,7 @@ def importance(heatmap: Tensor) -> Tensor:
 
 
 def importance_over_time(title: str, moments: Sequence[str], shares: Tensor, naming: Naming) -> Image.Image:
-    """`shares` is `(runs, features)`. Rows are ranked by the latest run."""
+    """A table of the features' `shares`, given as `(runs, features)`. Its rows are ranked by the latest run."""
     names = naming.columns(shares.shape[1])
     ranked = shares[-1].topk(min(MOST_OVER_TIME, shares.shape[1])).indices
     left, top, cell, line = 250, 84, max(480 // len(shares), 56), 24

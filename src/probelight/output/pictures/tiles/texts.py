@@ -16,6 +16,8 @@ MOST_LINES = 8
 
 @dataclass(frozen=True)
 class Token:
+    """A token's text, its position in the sequence, and its place on the tile."""
+
     text: str
     position: int
     line: int
@@ -24,6 +26,8 @@ class Token:
 
 
 class TextTiles:
+    """Draws each text in wrapped lines, with its tokens coloured by the map."""
+
     def __init__(self, annotated: AnnotatedSamples) -> None:
         self.texts = []
         for row, ids in enumerate(annotated.inputs):
@@ -34,7 +38,7 @@ class TextTiles:
         self.lines = min(max((token.line for text in self.texts for token in text), default=0) + 1, MOST_LINES)
 
     def inputs(self) -> None:
-        """Every map shows the text."""
+        """There are no tiles of the inputs, because every map shows the text."""
 
     def maps(self, attribution: Attribution) -> list[Image.Image]:
         levels = scaled(attribution.evidence)
@@ -52,7 +56,7 @@ class TextTiles:
         return tiles
 
     def _first_line(self, text: list[Token], sizes: list[float]) -> int:
-        """Of a long text, the lines around the strongest token are shown."""
+        """The first line to show. A long text is cut to the lines around its strongest token."""
         if not text:
             return 0
         strongest = max(text, key=lambda token: sizes[token.position])
@@ -60,6 +64,7 @@ class TextTiles:
 
 
 def _set_in_lines(words: list[str], positions: list[int]) -> list[Token]:
+    """Places the words from left to right, wrapping at the tile's width."""
     tokens, line, left = [], 0, 0
     for word, position in zip(words, positions, strict=True):
         word = lettering.shortened(str(word).strip() or "␣", WIDTH - 8)

@@ -17,7 +17,10 @@ SIDE = 112
 
 
 class VolumeTiles:
-    """Cuts along the shortest axis. All methods show the same slices, so that they can be compared."""
+    """Draws a few slices of each volume, along its shortest axis.
+
+    All methods show the same slices, so that they can be compared.
+    """
 
     def __init__(self, annotated: AnnotatedSamples, attributions: Collection[Attribution]) -> None:
         volumes = natural_colours(annotated.layout.channels_first(annotated.inputs), annotated.naming.normalisation)
@@ -37,10 +40,12 @@ class VolumeTiles:
         return self._strips(overlays(self.images, levels, is_signed(attribution)))
 
     def _slices(self, volumes: Tensor) -> Tensor:
+        """The chosen slices of all samples, as one batch of images."""
         rows = torch.arange(len(volumes))[:, None]
         return volumes.movedim(self.axis + 2, 1)[rows, self.chosen].flatten(0, 1)
 
     def _strips(self, slices: list[Image.Image]) -> list[Image.Image]:
+        """Joins each sample's slices into one tile, with their numbers above them."""
         width, height, pending = slices[0].width + 2, slices[0].height, iter(slices)
         strips = []
         for numbers in self.chosen.tolist():

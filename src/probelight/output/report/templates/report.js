@@ -6,7 +6,7 @@ function add(parent, tag, properties = {}) {
   return parent.appendChild(Object.assign(document.createElement(tag), properties));
 }
 
-// A sprite is given to the browser once, as a class, however many tiles show a part of it.
+// Returns a function that adds one tile of a sprite. The sprite becomes a CSS class, so the browser loads it once.
 function spriteClass(sheet, sprite, scale) {
   const name = `sprite${sheet.cssRules.length}`;
   sheet.insertRule(`.${name} { background-image: url(${sprite.url}); width: ${sprite.width * scale}px;
@@ -19,7 +19,7 @@ function spriteClass(sheet, sprite, scale) {
   };
 }
 
-// The same place in a run of the same length, or else its last frame that is not later.
+// A run's frame for a position of the slider. A shorter run gives its last frame that is not later.
 function frameOf(run, place) {
   const now = longest.frames[place];
   if (run.frames.length === longest.frames.length) return run.frames[place];
