@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from probelight import explain
-from probelight.methods import GradCAM, GradientSHAP
+from probelight.methods import GradCAM, GradientSHAP, IntegratedGradients
 from tests.support.photos import ESPRESSO, TABBY, normalised, photo_crops
 from tests.support.training import small_cnn
 
@@ -80,6 +80,32 @@ def test_shap_estimates_its_own_error_within_a_factor_of_two(samples):
     assert 0.5 < maps.sampling_error.mean() / true_error.mean() < 2
 
 
+@pytest.mark.parametrize(("samples", "count"), [(1, 1), (3, 1), (4, 4), (6, 4), (11, 4), (2, 5)])
+@pytest.mark.parametrize("order", [1, -1])
+def test_shap_is_unbiased_over_seeds_for_any_budget_and_order(samples, count, order):
+    """For a sum of functions of one column each, a column's value is the change in its function."""
+    model, x = Function(lambda x: (2 * x).sin().sum(1)), torch.tensor([[2.0, -1], [0.5, 3]]).double()
+    baselines = torch.tensor([[-3.0, 1], [-1, -2], [0, 4], [1, 0], [4, 2]][:count][::order]).double()
+    exact = (2 * x).sin() - (2 * baselines).sin().mean(0)
+    runs = torch.stack([explain(model, x, GradientSHAP(samples, baselines), seed=s)["shap"].values for s in range(300)])
+    standard_error = runs.std(0) / len(runs) ** 0.5
+    assert (standard_error > 0).all()
+    assert ((runs.mean(0) - exact).abs() < 4 * standard_error).all()
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
+@pytest.mark.parametrize(("samples", "count"), [(32, 1), (256, 1), (32, 16), (24, 16), (128, 16), (8, 16)])
+def test_shaps_error_estimate_is_honest_over_seeds(samples, count, activation):
+    model = nn.Sequential(nn.Linear(20, 64), activation(), nn.Linear(64, 64), activation(), nn.Linear(64, 2))
+    x, baselines = 3 * torch.randn(4, 20), 3 * torch.randn(count, 20)
+    exact = explain(model, x, IntegratedGradients(2048 // count, baselines), target=0)["integrated_gradients"].values
+    runs = [explain(model, x, GradientSHAP(samples, baselines), target=0, seed=seed)["shap"] for seed in range(16)]
+    true = torch.stack([(run.values - exact).norm(dim=1) / exact.norm(dim=1) for run in runs])
+    # Two draws on a path cannot tell a smooth change from noise, and the estimate then assumes noise.
+    most = 4 if count < samples <= 2 * count else 2
+    assert 0.5 < torch.stack([run.sampling_error for run in runs]).mean() / true.mean() < most
+
+
 def test_completeness_error_is_the_relative_gap_to_the_change_in_score():
     model, images, baselines = small_cnn().double().eval(), torch.randn(3, 3, 8, 8).double(), torch.randn(2, 3, 8, 8)
     maps = explain(model, images, GradientSHAP(4, baselines), target=[0, 1, 2])["shap"]
@@ -100,6 +126,13 @@ def test_saliency_and_gradcam_share_one_pass_without_weight_gradients():
     assert flops(lambda: explain(model, images, ["saliency", "gradcam"])) < 2.1 * forward
     assert flops(lambda: explain(model, images, ["gradcam"])) < 1.1 * forward
     assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_shaps_error_does_not_depend_on_the_chunks():
+    model, images, baselines = small_cnn().double(), torch.randn(3, 3, 8, 8).double(), torch.randn(3, 3, 8, 8)
+    whole, *cut = (explain(model, images, GradientSHAP(14, baselines), chunk_size=n)["shap"] for n in (64, 1, 7))
+    for found in cut:
+        assert_close((found.values, found.sampling_error), (whole.values, whole.sampling_error))
 
 
 def test_shap_streams_in_chunks():

@@ -19,33 +19,60 @@ class Estimate:
     """A weighted sum of gradients, with its sampling error."""
 
     values: Tensor
-    error: Tensor | None  # estimated, relative to the length of each sample's values
+    error: Tensor | None  # estimated, relative to the norm of each sample's values
 
 
-def sum_gradients(passes: Passes, points: Points, weights: Tensor, neighbours: Tensor | None = None) -> Estimate:
+def sum_gradients(
+    passes: Passes, points: Points, weights: Tensor, neighbours: Tensor | None = None, trend: Tensor | None = None
+) -> Estimate:
     """The sum over draws of weight x factor x gradient.
 
     `neighbours` marks the draws that follow a like one, such as the next step on a path. Half the squared difference
     between the two estimates the variance of one, and from that comes the error of the sum.
+
+    Evenly spaced draws also pass `trend`, the weights of a second sum that estimates the error from their offset.
     """
     total = widened(torch.zeros_like(passes.inputs))
-    previous = torch.zeros_like(total)
-    variance = total.new_zeros(len(total))
     weights = weights.to(total)
-    compared = torch.zeros_like(weights) if neighbours is None else neighbours.to(weights)
+    error = _ErrorMeter(total, weights, neighbours, trend) if neighbours is not None and neighbours.any() else None
     for rows, draws in passes.blocks(len(weights)):
         inputs, factor = points(rows, draws)
         terms = passes.gradients(inputs, rows)
         terms = terms if factor is None else terms * factor
         total[rows] += torch.tensordot(weights[draws], terms, 1)
-        if neighbours is not None:
-            steps = terms.diff(dim=0, prepend=previous[None, rows])
-            variance[rows] += compared[draws] @ steps.flatten(2).square().sum(2) / 2
-            previous[rows] = terms[-1]
-    if neighbours is None or not neighbours.any():
-        return Estimate(total, None)
-    spread = (variance / compared.sum() * weights.square().sum()).sqrt()
-    return Estimate(total, relative(spread, total.flatten(1).norm(dim=1)))
+        if error is not None:
+            error.add(rows, draws, terms.flatten(2))
+    return Estimate(total, None if error is None else relative(error.norm(), total.flatten(1).norm(dim=1)))
+
+
+class _ErrorMeter:
+    """Estimates the error of `sum_gradients` from the differences between neighbouring draws."""
+
+    def __init__(self, total: Tensor, weights: Tensor, neighbours: Tensor, trend: Tensor | None) -> None:
+        triples = neighbours & neighbours.roll(1)
+        self.has_triples = trend is not None and bool(triples.any())
+        self.weights, self.pairs, self.triples = weights, neighbours.to(weights), triples.to(weights)
+        self.trend = torch.zeros_like(weights) if trend is None else trend.to(weights)
+        self.last_term, self.last_step, self.offset_error = total.new_zeros(3, *total.flatten(1).shape)
+        self.squares, self.products = total.new_zeros(2, len(total))
+
+    def add(self, rows: slice, draws: slice, terms: Tensor) -> None:
+        steps = terms.diff(dim=0, prepend=self.last_term[None, rows])
+        self.squares[rows] += self.pairs[draws] @ steps.square().sum(2)
+        if self.has_triples:
+            earlier = torch.cat([self.last_step[None, rows], steps[:-1]])
+            self.products[rows] += self.triples[draws] @ (steps * earlier).sum(2)
+        self.offset_error[rows] += torch.tensordot(self.trend[draws], terms, 1)
+        self.last_term[rows], self.last_step[rows] = terms[-1], steps[-1]
+
+    def norm(self) -> Tensor:
+        variance = self.squares / self.pairs.sum() / 2
+        if self.has_triples:
+            # Independent noise makes successive steps oppose each other. The rest is a random walk along the path,
+            # of whose variance even spacing leaves a sixth.
+            noise = (-self.products / self.triples.sum()).clamp(min=0).minimum(variance)
+            variance = noise + (variance - noise) / 6
+        return torch.sqrt(variance * self.weights.square().sum() + self.offset_error.square().sum(1))
 
 
 def along_paths(passes: Passes, baselines: Tensor, which: Tensor, fractions: Tensor) -> Points:

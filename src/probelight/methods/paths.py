@@ -41,7 +41,8 @@ class BaselineMethod(Method):
 class GradientSHAP(BaselineMethod):
     """Expected gradients (Erion et al., arXiv 1906.10670), with `samples` gradients for each sample.
 
-    The draws are stratified: they take the midpoints of equal intervals of the path, and the baselines in turn.
+    The draws are stratified and unbiased. They are divided evenly among the baselines, and evenly spaced along each
+    path from a random offset. With fewer draws than baselines, a random subset of the baselines is used.
     """
 
     default_name = "shap"
@@ -52,18 +53,22 @@ class GradientSHAP(BaselineMethod):
         self.samples = require_count("samples", samples, most=MOST_SAMPLES)
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
-        baselines = self.baselines_in(passes)
-        if len(baselines) > self.samples:
-            baselines = baselines[
-                torch.randperm(len(baselines), generator=private_generator(passes.seed))[: self.samples]
-            ]
-        # Sorted by baseline, so that neighbouring draws lie on one path and their difference shows the error.
-        which, steps = (torch.arange(self.samples) % len(baselines)).sort(stable=True)
-        weights = 1 / (len(baselines) * which.bincount()[which].double())
-        same_path = which.diff(prepend=torch.tensor([-1])) == 0
-        neighbours = same_path if same_path.any() else steps > 0
-        points = along_paths(passes, baselines, which, (steps.double() + 0.5) / self.samples)
-        estimate = sum_gradients(passes, points, weights, neighbours)
+        baselines, generator = self.baselines_in(passes), private_generator(passes.seed)
+        # The shuffle decides which baselines get a draw more than the others, or none.
+        baselines = baselines[torch.randperm(len(baselines), generator=generator)[: self.samples]]
+        paths = len(baselines)
+        # The offsets are stratified too. Each is uniform from 0 to 1, which makes the sum unbiased.
+        jitter = torch.rand(paths, generator=generator, dtype=torch.float64)
+        offsets = (torch.randperm(paths, generator=generator) + jitter) / paths
+        which, draws = (torch.arange(self.samples) % paths).sort(stable=True)
+        step, steps, offset = draws // paths, which.bincount()[which].double(), offsets[which]
+        weights = 1 / (paths * steps)
+        # For the error: compare neighbours on a path, or the baselines if each has only one draw.
+        neighbours = step > 0 if self.samples > paths else draws > 0
+        # An offset away from the middle also costs in proportion to the gradient's change from end to end.
+        ends = (step == steps - 1).double() - (step == 0).double()
+        points = along_paths(passes, baselines, which, (step + offset) / steps)
+        estimate = sum_gradients(passes, points, weights, neighbours, trend=weights * (offset - 0.5) * ends)
         error = completeness_error(passes, estimate.values, baselines)
         return passes.heatmaps.signed(estimate.values, completeness_error=error, sampling_error=estimate.error)
 
