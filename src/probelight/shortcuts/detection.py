@@ -1,6 +1,5 @@
 """Detects a shortcut: a third of the samples propose a suspect, and the rest test it against controls."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from probelight.core.outcome import NO_LABEL, Outcome
 from probelight.execution.passes import Passes
 from probelight.isolation.randomness import private_generator
 from probelight.objectives.classification import Multiclass
+from probelight.shortcuts.intervals import half_width
 from probelight.shortcuts.places import Places
 from probelight.shortcuts.swapping import Intervention, Pairs, Suspect, pair_up
 from probelight.shortcuts.words import Words
@@ -19,7 +19,7 @@ from probelight.shortcuts.words import Words
 PROPOSING_SHARE = 1 / 3
 FEWEST_PAIRS = 8
 EXAMPLES = 4
-Z_99 = 2.576
+LEVEL = 0.99
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def _test(intervention: Intervention, suspect: Suspect, pairs: Pairs) -> Verdict
         controls.append(intervention.losses(suspect.elsewhere, pairs.rows, pairs.other))
     control = max(controls, key=lambda losses: float(losses.mean()))
     effects = lost - control
-    uncertainty = Z_99 * float(effects.std()) / math.sqrt(len(effects))
+    uncertainty = half_width(effects, LEVEL)
     strongest = effects.topk(min(EXAMPLES, len(effects))).indices
     evidence = _evidence(intervention, suspect, pairs.rows[strongest], pairs.other[strongest])
     threshold = suspect.threshold(pairs, lost)
