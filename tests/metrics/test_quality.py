@@ -14,7 +14,7 @@ from probelight.metrics.localisation import cut_objects
 from tests.methods.test_defaults import Function
 from tests.support.logs import picture
 from tests.support.networks import separate_relus
-from tests.support.training import Classifier, Images, loader, trainer, validate
+from tests.support.training import Classifier, Images, Model, loader, trainer, validate
 
 
 def test_deletion_and_insertion_follow_the_maps_order():
@@ -42,6 +42,78 @@ def test_infidelity_matches_captum(method):
     theirs = captum.metrics.infidelity(model, lambda x: (x - seen[-1], seen[-1]), images, gradient.values, **options)
     mean_square = (model(images) - model(seen[-1]))[:, 1].square().mean()
     assert float(ours) == pytest.approx(float(theirs / mean_square.detach()), rel=1e-4)
+
+
+@pytest.mark.parametrize(("shape", "kind"), [((6,), "table"), ((40,), "signal"), ((8, 8), "image"), ((2, 9), "signal")])
+@pytest.mark.parametrize("method", ["saliency", "smoothgrad", "input_x_gradient", "shap", "occlusion"])
+def test_the_exact_map_of_a_linear_model_has_no_infidelity(shape, kind, method):
+    x = torch.randn(4, *shape).double()
+    model = nn.Sequential(nn.Flatten(), nn.Linear(x[0].numel(), 3)).double()
+    assert abs(metrics.Infidelity()(explain(model, x, method, kind=kind)[method], model, x)) < 1e-6
+
+
+def test_a_cam_shaped_like_the_input_is_not_taken_for_a_gradient():
+    model = Model(lambda m, x: m.conv(x[:, None]).sum(2), conv=nn.Conv1d(1, 2, 1, bias=False))
+    model.conv.weight.data.abs_()
+    x = torch.rand(3, 20)
+    assert abs(metrics.Infidelity()(explain(model, x, "hirescam")["hirescam"], model, x)) < 1e-6
+
+
+ON_MODEL = [getattr(metrics, name) for name in ("Deletion", "AverageDrop", "Infidelity", "Sensitivity")]
+
+
+class TwoInputsAndOutputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.narrow = nn.Linear(9, 3), nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 3))
+
+    def forward(self, large, small):
+        return {"logits": self.wide(large), "side": self.narrow(small)}
+
+
+@pytest.mark.parametrize("kind", ON_MODEL)
+@pytest.mark.parametrize("as_mapping", [False, True])
+def test_a_statistic_alone_follows_the_input_and_output_that_were_explained(kind, as_mapping):
+    model, large, small = TwoInputsAndOutputs(), torch.randn(4, 9), torch.randn(4, 5)
+    maps = explain(model, (large, small), "saliency", input=1, output="side")["saliency"]
+    assert maps.input == "small"
+    expected = kind()(explain(model.narrow, small, "saliency")["saliency"], model.narrow, small, "saliency")
+    inputs = {"small": small, "large": large} if as_mapping else (large, small)
+    assert_close(kind()(maps, model, inputs, "saliency"), expected)
+
+
+def test_bare_heatmaps_take_the_options_of_explain():
+    model, inputs, heatmaps = TwoInputsAndOutputs(), (torch.randn(4, 9), torch.randn(4, 5)), torch.rand(4, 5)
+    expected = metrics.Deletion()(heatmaps, model.narrow, inputs[1])
+    assert_close(metrics.Deletion()(heatmaps, model, inputs, input="small", output="side"), expected)
+    with pytest.raises(ProbelightError, match="Pass the inputs that were explained"):
+        metrics.Deletion()(heatmaps, model, inputs)
+
+
+def test_a_statistic_alone_follows_the_task():
+    model, x = nn.Linear(2, 3, bias=False), torch.ones(1, 2)
+    model.weight.data[0] = torch.tensor([3.0, 1])
+    maps = explain(model, x, "saliency", target=0, task="regression")["saliency"]
+    assert_close(metrics.Deletion(steps=2)(maps, model, x), torch.trapezoid(torch.tensor([4.0, 1, 0]), dx=0.5))
+
+
+def test_a_method_is_run_again_with_the_seed_of_its_maps():
+    model, x = TwoInputsAndOutputs().narrow, torch.randn(4, 5)
+    assert metrics.Sensitivity(radius=0)(explain(model, x, "shap", seed=3)["shap"], model, x, "shap") < 1e-6
+
+
+def test_a_target_function_must_be_passed_again():
+    def margin(output, _):
+        return output[:, 0] - output[:, 1]
+
+    model, x = nn.Linear(5, 3), torch.randn(4, 5)
+    maps = explain(model, x, "saliency", target=margin)["saliency"]
+    assert metrics.Infidelity()(maps, model, x, target=margin) < 1e-6
+    by_class = metrics.PerClass(metrics.Infidelity())
+    by_class.update(maps, model, x, target=margin)
+    assert max(by_class.compute().values()) < 1e-6
+    with pytest.raises(ProbelightError, match="explain a `target` function"):
+        metrics.Infidelity()(maps, model, x)
 
 
 def test_sensitivity_matches_captum():

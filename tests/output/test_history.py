@@ -37,8 +37,9 @@ def test_everything_comes_back_as_it_was(place):
         assert list(entry.attributions) == list(maps)
         for key, expected in maps.items():
             saved = entry.attributions[key]
-            assert saved.layer == expected.layer
-            for field in set(fields(expected)) - {expected.__dataclass_fields__["layer"]}:
+            plain = ["layer", "input", "is_gradient", "settings"]
+            assert [getattr(saved, name) for name in plain] == [getattr(expected, name) for name in plain]
+            for field in (field for field in fields(expected) if field.name not in plain):
                 assert_close(getattr(saved, field.name), getattr(expected, field.name), atol=0, rtol=0)
 
 

@@ -4,7 +4,19 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from probelight.core.layout import Kind
 from probelight.core.rows import Rows
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How the model was read for some maps, so that a statistic can read it the same way later."""
+
+    output: str | int | None = None
+    task: str | None = None
+    kind: Kind | None = None
+    seed: int = 0
+    target_function: bool = False  # the score came from a function, which cannot be stored
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,11 @@ class Attribution(Rows):
     """The fraction of the score's variance that LIME's linear proxy explains."""
     measures: dict[str, Tensor] = field(default_factory=dict)
     """What the statistics of a callback's `metrics=` measured on the model, such as "deletion" and its curve."""
+    input: str | None = None
+    """The name of the explained input, as `input=` takes it. None if it has no name."""
+    is_gradient: bool = False
+    """Whether `values` are slopes, as for saliency, and not contributions to the score."""
+    settings: Settings | None = None
 
     @property
     def evidence(self) -> Tensor:

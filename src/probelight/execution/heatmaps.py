@@ -26,7 +26,7 @@ class Heatmaps:
 
     def unsigned(self, values: Tensor, **fields: Any) -> Attribution:
         """The attribution for a gradient, whose sign tells only which way the input would have to move."""
-        return Attribution(values, self.layout.channels_first(values).abs().amax(1), **fields)
+        return Attribution(values, self.layout.channels_first(values).abs().amax(1), is_gradient=True, **fields)
 
     def on_input_grid(self, maps: Tensor, align_corners: bool = False) -> Tensor:
         """Resizes maps `(batch, *any grid)` to the input's grid."""

@@ -31,8 +31,8 @@ class Grouped(Metric):
         """A boolean mask over the samples for each group's name."""
         raise NotImplementedError
 
-    def update(self, maps: Attribution, *others: Any, labels: Tensor | None = None) -> None:
-        """Adds a batch. Pass `labels` with maps from `explain`, which have none."""
+    def update(self, maps: Attribution, *others: Any, labels: Tensor | None = None, **options: Any) -> None:
+        """Adds a batch. Pass `labels` with maps from `explain`, which have none. `options` go to the statistic."""
         label = maps.label if labels is None else labels.to(maps.heatmap.device)
         mistaken = None if label is None or maps.prediction is None else label != maps.prediction
         for group, chosen in self.groups(label, maps.prediction, mistaken).items():
@@ -41,7 +41,11 @@ class Grouped(Metric):
                 if group not in self.parts:
                     self.parts[group] = self.statistic.clone()
                 part: Any = self.parts[group]
-                part.update(maps.take(rows), *(_take(other, rows, len(chosen)) for other in others))
+                part.update(
+                    maps.take(rows),
+                    *(_take(other, rows, len(chosen)) for other in others),
+                    **{name: _take(option, rows, len(chosen)) for name, option in options.items()},
+                )
 
     def compute(self) -> dict[str, Tensor]:
         parts: Any = self.parts

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from probelight.core.arguments import TensorSpec
-from probelight.core.attribution import Attribution
+from probelight.core.attribution import Attribution, Settings
 from probelight.core.config import Config, Forward, Target
+from probelight.core.layout import Kind
 from probelight.core.messages import ArgumentError, Messages, NotApplicableError, require_count, require_size
 from probelight.core.rows import widened
 from probelight.execution.baselines import baselines_for, checked_baselines
@@ -18,7 +19,7 @@ from probelight.execution.chunks import Chunker
 from probelight.execution.groups import PATCHES, groups_of, masked_scores
 from probelight.execution.passes import Passes
 from probelight.execution.plan import TracedModel
-from probelight.inspection.call import call_for
+from probelight.inspection.call import Call, call_for
 from probelight.isolation.context import isolated
 from probelight.isolation.randomness import draws_like, private_generator
 from probelight.isolation.state import is_sharded
@@ -54,14 +55,36 @@ class ModelStatistic(Statistic):
         *,
         target: Target | None = None,
         forward: Forward | None = None,
+        input: str | int | None = None,
+        output: str | int | None = None,
+        task: str | None = None,
+        kind: Kind | None = None,
     ) -> None:
+        """Adds a batch. The options are those of `explain`, and default to what the maps were made with.
+
+        Functions are not kept with the maps, so `forward` and a `target` function must be passed again.
+        """
         maps, messages = as_attribution(maps), Messages(silent=True)
+        made = maps.settings or Settings()
+        if target is None and made.target_function:
+            raise ArgumentError(f"These maps explain a `target` function. Pass it to {self.name} too, as `target=`.")
         target = maps.target if target is None else target
-        config = Config() if target is None else Config(target)
-        with isolated(model):
+        with isolated(model, made.seed):
             call = call_for(model, inputs, forward)
+            config = Config(
+                target="auto" if target is None else target,
+                input=_explained_input(maps, call) if input is None else input,
+                output=made.output if output is None else output,
+                task=task or made.task,
+                kind=kind or made.kind,
+            )
             traced, chunker = TracedModel(call, config, messages), Chunker()
-            passes = Passes(call, traced.plan, chunker, 0, messages).begin()
+            passes = Passes(call, traced.plan, chunker, made.seed, messages).begin()
+            if maps.heatmap.shape != (wanted := (len(passes), *passes.heatmaps.grid)):
+                raise ArgumentError(
+                    f"The heatmaps have shape {tuple(maps.heatmap.shape)}, and these inputs need {wanted}. "
+                    "Pass the inputs that were explained, and `input=` or `kind=` if the maps are bare tensors."
+                )
             again: Again = self._without_method
             if method is not None:
                 (built,) = build_methods(method)
@@ -72,6 +95,11 @@ class ModelStatistic(Statistic):
 
     def _without_method(self, *_: Any) -> Attribution:
         raise ArgumentError(f"{self.name} runs the method again. Pass it: `update(maps, model, inputs, method)`.")
+
+
+def _explained_input(maps: Attribution, call: Call) -> str | None:
+    """The maps' input, if there is a choice. A lone input may go by another name in a model that wraps this one."""
+    return maps.input if len(call.arguments.tensors) > 1 else None
 
 
 class Curve(ModelStatistic):
@@ -157,8 +185,10 @@ class Infidelity(ModelStatistic):
         self.samples = require_count("samples", samples, least=2, most=4096)
 
     def measure(self, maps: Attribution, passes: Passes, again: Again, cache: Cache) -> dict[str, Tensor]:
-        if maps.signed_heatmap is None and maps.values.shape == passes.inputs.shape != maps.heatmap.shape:
-            contributions = maps.values * passes.inputs  # a gradient
+        # Older histories lack `is_gradient`. Where the input has channels, the shapes show it too.
+        unsigned = maps.signed_heatmap is None and maps.values.shape == passes.inputs.shape != maps.heatmap.shape
+        if maps.is_gradient or unsigned:
+            contributions = maps.values * passes.inputs
         else:
             contributions = passes.layout.like_input(maps.evidence[:, None])
         results = []

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from probelight.core.attribution import Attribution
-from probelight.core.config import Config, Forward, Target
+from probelight.core.attribution import Attribution, Settings
+from probelight.core.config import CHOICES, Config, Forward, Target
 from probelight.core.layout import Kind
 from probelight.core.messages import ArgumentError, Messages, NotApplicableError
 from probelight.core.outcome import Outcome
@@ -71,6 +71,7 @@ class Explainer:
     seed: int
     messages: Messages
     statistics: Sequence["ModelStatistic"] = ()
+    settings: Settings | None = None
 
     @classmethod
     def prepare(
@@ -104,7 +105,7 @@ class Explainer:
                 applicable[method] = needs
                 if needs.layer is not None:
                     messages.inform(f"{method.name} uses layer {needs.layer.name}.")
-        return cls(traced.plan, applicable, config.seed, messages)
+        return cls(traced.plan, applicable, config.seed, messages, settings=_settings(traced.plan, config))
 
     def run(
         self,
@@ -132,7 +133,7 @@ class Explainer:
     ) -> Explanation:
         call, all_needs = call.take(positions), self.methods.values()
         passes = Passes(call, self.plan, chunker, self.seed, self.messages, all_needs, positions, background).begin()
-        attributions = {}
+        attributions, input_name = {}, str(call.names_of(self.plan.feed.path)[0]) or None
         cache: dict[Any, Tensor] = {}
         for method, needs in self.methods.items():
             with guard(method.name):
@@ -140,6 +141,7 @@ class Explainer:
                     found = chunker.attempt(partial(method.attribute, passes, needs))
                 except NotApplicableError as error:
                     raise NotApplicableError(f"{method.name} cannot explain this model. {error}") from None
+                found = replace(found, input=input_name, settings=self.settings)
                 attributions[method.name] = passes.heatmaps.completed(found, passes.shared.outcome)
             for statistic in self.statistics if method.name in attributions else ():
                 with guard(f"{statistic.name} of {method.name}"):
@@ -148,6 +150,13 @@ class Explainer:
                     attributions[method.name] = replace(found, measures=found.measures | measured)
         given, outcome = self.plan.feed.given(call), chunker.attempt(lambda: passes.shared).outcome
         return Explanation(attributions, outcome, given.detach() if isinstance(given, Tensor) else passes.inputs)
+
+
+def _settings(plan: Plan, config: Config) -> Settings:
+    """The task and kind are those that were found, because a statistic may lack the labels that showed them."""
+    task = plan.objective.task
+    name = task.name if task is not None and task.name in CHOICES["task"] else None
+    return Settings(config.output, name, plan.layout.kind, config.seed, callable(config.target))
 
 
 class _OncePerProcess(Messages):

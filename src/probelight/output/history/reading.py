@@ -8,7 +8,7 @@ from typing import Any, overload
 from torch import Tensor
 
 from probelight.core.annotated import AnnotatedSamples
-from probelight.core.attribution import Attribution
+from probelight.core.attribution import Attribution, Settings
 from probelight.core.layout import Layout
 from probelight.core.messages import ProbelightError
 from probelight.core.moment import Moment
@@ -80,6 +80,8 @@ class Entry:
         fields = {name: tensor for name, tensor in self._under(f"map:{key}:").items() if ":" not in name}
         if "signed_heatmap" in fields:
             fields["heatmap"] = fields["signed_heatmap"].abs()
+        if origin := self._saved.get("origins", {}).get(key):  # older entries have none
+            fields |= origin | {"settings": origin["settings"] and Settings(**origin["settings"])}
         values = fields["heatmap"] if values is None else values
         return Attribution(
             values, layer=self._saved["layers"][key], measures=self._under(f"map:{key}:measures:"), **fields

@@ -54,6 +54,10 @@ class HistoryWriter:
         number = max(folder.entries(), default=-1) + 1
         entry: dict[str, Any] = asdict(moment) | {"metrics": dict(metrics)}
         entry["layers"] = {key: found.layer for key, found in maps.items()}
+        entry["origins"] = {
+            key: {"input": x.input, "is_gradient": x.is_gradient, "settings": x.settings and asdict(x.settings)}
+            for key, x in maps.items()
+        }
         entry["probes"] = {name: _save_samples(folder, annotated) for name, annotated in annotated_by_probe.items()}
         small = {
             f"outcome:{name}:{field}": x
