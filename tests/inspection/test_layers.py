@@ -132,3 +132,37 @@ def test_gradcam_on_an_mlp_is_left_out_by_default_and_refused_by_name(caplog):
     with pytest.raises(ProbelightError, match="gradcam cannot explain this model"):
         fit(ExplanationMonitor(["gradcam"]), model=model)
     assert model.trainer.global_step == 0
+
+
+@pytest.mark.parametrize("classes", [1, 3, 6, 9])
+@pytest.mark.parametrize("after", [nn.Identity(), nn.Softmax(1), nn.Upsample(scale_factor=2)], ids=str)
+def test_a_fully_convolutional_net_is_explained_before_its_logits(classes, after):
+    body = nn.Sequential(nn.Conv2d(3, 6, 3, 1, 1), nn.LeakyReLU(), nn.Conv2d(6, 6, 3, 1, 1), nn.LeakyReLU())
+    net = Model(lambda m, x: m.last(m.body(x)), body=body, last=nn.Sequential(nn.Conv2d(6, classes, 1)))
+    model = nn.Sequential(net, nn.Identity() if classes == 1 else after)
+    found = explain(model, IMAGES, "gradcam", target=lambda output, _: output[:, 0].sum((1, 2)))["gradcam"]
+    assert found.layer == "0.body"
+    activation = body(IMAGES)
+    (slope,) = torch.autograd.grad(model[1](net.last(activation))[:, 0].sum(), activation)
+    assert_close(found.values, (slope.mean((2, 3), keepdim=True) * activation).sum(1).relu().detach())
+
+
+@pytest.mark.parametrize("classes", [21, 2048])
+def test_torchvisions_fcn_in_a_wrapper_is_explained_at_its_backbone(classes):
+    fcn = torchvision.models.segmentation.fcn_resnet50(weights_backbone=None, num_classes=classes)
+    model = Model(lambda m, x: m.net(x)["out"], net=fcn)
+    assert gradcam(model, torch.randn(1, 3, 24, 32)).layer == "net.backbone"
+
+
+def test_a_dense_model_with_nothing_but_logits_gets_no_gradcam():
+    assert list(explain(nn.Sequential(nn.Conv2d(3, 4, 1)), IMAGES, target=1)) == ["saliency", "shap"]
+
+
+def test_where_every_layer_is_one_of_several_branches_the_main_one_is_taken():
+    def run(m, x):
+        features = m.trunk(x)
+        return m.head(torch.cat([m.left(features), m.right(features), x], 1).mean((2, 3)))
+
+    trunk = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU())
+    model = Model(run, trunk=trunk, left=nn.Conv2d(4, 2, 1), right=nn.Conv2d(4, 2, 1), head=nn.Linear(7, 2))
+    assert gradcam(model).layer == "trunk"

@@ -4,10 +4,11 @@ import torch
 from hypothesis import given
 from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
 from torch import nn
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 from probelight import ProbelightError, explain
-from probelight.methods import AblationCAM, EigenCAM, GradCAM, HiResCAM, LayerCAM
+from probelight.methods import AblationCAM, EigenCAM, GradCAM, HiResCAM, LayerCAM, ScoreCAM
 from probelight.methods.registry import BY_NAME
 from tests.methods.test_defaults import flops
 from tests.support.networks import RELUS, networks, separate_relus
@@ -32,6 +33,12 @@ def raw_reference(kind, model, layer):
     raw = []
 
     class Spy(kind):
+        def get_cam_weights(self, inputs, layer, targets, activations, gradients):
+            if kind is not reference.GradCAMPlusPlus:
+                return super().get_cam_weights(inputs, layer, targets, activations, gradients)
+            # This rescaling leaves the paper's weights as they are, and makes the library's epsilon negligible.
+            return super().get_cam_weights(inputs, layer, targets, activations / 1e6, gradients * 1e6) / 1e6
+
         def get_cam_image(self, *args, **kwargs):
             raw.append(super().get_cam_image(*args, **kwargs))
             return raw[-1]
@@ -173,3 +180,75 @@ def test_all_one_pass_methods_and_several_layers_cost_one_pass():
     assert flops(lambda: explain(model, images, ONE_PASS[:-1] + layers)) < 2.1 * flops(lambda: model(images))
     for method in layers:
         assert_close(together[method.name].values, explain(model, images, method)[method.name].values)
+
+
+def test_gradcampp_keeps_its_shape_when_gradients_are_small():
+    """For small gradients the paper's alpha tends to one half."""
+    model, images = separate_relus(), IMAGES.double()
+    activation = model[:5](images)
+    (gradient,) = torch.autograd.grad(model[5:](activation)[:, 1].sum(), activation)
+    expected = (gradient.relu().sum((2, 3), keepdim=True) / 2 * activation).sum(1).detach()
+    for scale in (1e-6, 1e-12):
+        found = explain(model, images, BY_NAME["gradcampp"]("4"), target=lambda y, _, scale=scale: scale * y[:, 1])
+        assert_close(found["gradcampp"].values / scale, expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("name", [*ONE_PASS[2:], "scorecam", "ablationcam"])
+def test_no_map_depends_on_the_units_of_its_layer(name):
+    def scaled(scale):
+        layer = Model(lambda _, x: x * scale)
+        model = Model(lambda m, x: m.net[5:](m.layer(m.net[:5](x)) / scale), net=net, layer=layer)
+        values = explain(model, IMAGES.double(), BY_NAME[name]("layer"), target=1)[name].values
+        return values / values.max()
+
+    net = small_cnn().double().eval()
+    net[8].weight.data.abs_()
+    assert_close(scaled(2.0**-40), scaled(1))
+    assert_close(scaled(2.0**20), scaled(1))
+
+
+FOLDS = {  # from (batch, tiles, ...) to one batch, and back
+    "by sample": (lambda x: x.flatten(0, 1), lambda y: y.unflatten(0, (-1, 4))),
+    "by tile": (lambda x: x.transpose(0, 1).flatten(0, 1), lambda y: y.unflatten(0, (4, -1)).transpose(0, 1)),
+    "by concatenation": (lambda x: torch.cat(x.unbind(1)), lambda y: torch.stack(y.chunk(4), 1)),
+}
+TILE_WEIGHTS = torch.tensor([1.0, -2, 0, 0.5], dtype=torch.float64)
+
+
+def tiled(fold):
+    there, back = FOLDS[fold]
+    net, tiles = small_cnn().double().eval(), torch.randn(3, 4, 3, 8, 10).double()
+    return Model(lambda m, x: (back(m.net(there(x))) * TILE_WEIGHTS[:, None]).sum(1), net=net), tiles
+
+
+@pytest.mark.parametrize("fold", FOLDS)
+@pytest.mark.parametrize("name", [*ONE_PASS[2:], "ablationcam", "guided_gradcam"])
+def test_each_tile_in_the_batch_gets_the_map_that_it_would_get_alone(name, fold):
+    model, tiles = tiled(fold)
+    found = explain(model, tiles, BY_NAME[name]("net.4"), target=1, chunk_size=7)[name]
+    assert found.heatmap.max() > 0
+    for tile, weight in enumerate(TILE_WEIGHTS):
+        alone = Model(lambda m, x, weight=weight: weight * m.net(x), net=model.net)
+        expected = explain(alone, tiles[:, tile], BY_NAME[name]("net.4"), target=1)[name].heatmap
+        if name == "ablationcam":  # its weights are relative to the whole score
+            expected = expected * (alone(tiles[:, tile]) / model(tiles))[:, 1, None, None].abs().detach()
+        assert_close(found.heatmap[:, tile], expected)
+
+
+@torch.no_grad()
+def test_scorecam_masks_each_tile_with_its_own_channels():
+    model, tiles = tiled("by sample")
+    activation = model.net[:5](tiles.flatten(0, 1))
+    masks = F.interpolate(activation, (8, 10), mode="bilinear", align_corners=True)
+    masks = masks - masks.amin((2, 3), keepdim=True)
+    masks = (masks / masks.amax((2, 3), keepdim=True)).nan_to_num(0).unflatten(0, (3, 4))
+    scores = torch.zeros(masks.shape[:3]).double()
+    for tile in range(4):
+        for channel in range(masks.shape[2]):
+            masked = torch.zeros_like(tiles)
+            masked[:, tile] = tiles[:, tile] * masks[:, tile, channel, None]
+            scores[:, tile, channel] = model(masked)[:, 1]
+    weights = scores.flatten(1).softmax(1).view(12, -1, 1, 1)
+    with torch.enable_grad():
+        found = explain(model, tiles, ScoreCAM("net.4"), target=1, chunk_size=7)["scorecam"]
+    assert_close(found.values.flatten(0, 1), (weights * activation).sum(1).relu())

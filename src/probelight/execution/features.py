@@ -14,8 +14,9 @@ from probelight.core.outcome import Outcome
 from probelight.core.rows import Rows, indices, select, spaced
 from probelight.execution.passes import Passes
 from probelight.execution.plan import TracedModel
+from probelight.inspection.axes import AxisFlow
 from probelight.inspection.graph import node_of, operation_name, upstream
-from probelight.inspection.grids import Arrangement, Grids
+from probelight.inspection.grids import Arrangement
 from probelight.inspection.layers import Layer, find_module
 from probelight.inspection.trace import TRACED, ModuleOutput
 
@@ -37,7 +38,7 @@ class Features(Rows):
 
 def as_layer(traced: TracedModel, output: ModuleOutput) -> Layer:
     """The `Layer` for a module's output. One without positions gets an empty grid."""
-    arrangement = Grids(traced.trace, traced.plan.layout).arrangement(output.shape)
+    arrangement = AxisFlow(traced.trace, traced.plan.layout).arrangement(output)
     return Layer(output.name, output.call, arrangement or Arrangement(()))
 
 

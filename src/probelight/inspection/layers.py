@@ -1,7 +1,7 @@
 """Choosing the layer for a class activation map."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
@@ -16,9 +16,13 @@ from probelight.core import trees
 from probelight.core.layout import Layout
 from probelight.core.messages import ArgumentError, NotApplicableError, unknown
 from probelight.inspection import names
-from probelight.inspection.graph import node_of, operation_name, upstream
-from probelight.inspection.grids import Arrangement, Grids
+from probelight.inspection.axes import AxisFlow
+from probelight.inspection.graph import is_linear, node_of, operation_name, upstream
+from probelight.inspection.grids import Arrangement
 from probelight.inspection.trace import TRACED, ModuleOutput, Trace, first_activation
+
+_SQUASHES = {"Sigmoid", "Softmax", "LogSoftmax"}
+_WEIGHTED = {"Convolution", "Addmm", "Mm", "Bmm", "Linear"}
 
 
 @dataclass(frozen=True)
@@ -81,12 +85,11 @@ class LayerFinder:
         self.root, self.trace, self.layout, self.score = root, trace, layout, score
         self.dense, self.multiscale = dense, multiscale
         self.leading = upstream([node_of(score)])
-        grids = Grids(trace, layout)
-        arrangements = {shape: grids.arrangement(shape) for shape in {output.shape for output in trace.modules}}
+        flow = AxisFlow(trace, layout)
         self.candidates = [
             (output, Layer(output.name, output.call, arrangement))
             for output in trace.modules
-            if (arrangement := arrangements[output.shape])
+            if (arrangement := flow.arrangement(output))
         ]
 
     def named(self, layer: str | nn.Module) -> Layer:
@@ -101,7 +104,7 @@ class LayerFinder:
         if own:
             reason = "its positions do not reach the score, as after the last block of a model with a class token"
         elif shapes:
-            reason = f"its output, of shape {shapes[-1]} for a sample, has no grid of positions"
+            reason = f"its output, of shape {shapes[-1]} for a sample, has no axes that follow the input's positions"
         else:
             reason = "the input does not go through it, or it is TorchScript"
         raise NotApplicableError(f"Layer {name} gives no map: {reason}. Pass another `layer=`, or none.")
@@ -118,13 +121,15 @@ class LayerFinder:
             )
         if self.dense:
             return self._end_of_encoder([last, *reaching])
-        cells = math.prod(last[1].arrangement.grid)
+        cells, branches = math.prod(last[1].arrangement.grid), {}
         for output, layer in chain([last], reaching):
             if math.prod(layer.arrangement.grid) > 5 * cells:
                 break  # too early in the model to be worth it
-            if self._carries_all(output) or self._feeds_last_attention(output, layer):
+            bypass = upstream([node_of(self.score)], without=[output.edge.node])
+            if node_of(self.trace.input) not in bypass or self._feeds_last_attention(output, layer):
                 return layer
-        return last[1]
+            branches[layer] = sum(other.edge.node in bypass for other, _ in self.candidates)
+        return min(branches, key=branches.__getitem__)  # the end of the main branch: the fewest layers get around it
 
     def _reaching_from_the_end(self) -> Iterator[tuple[ModuleOutput, Layer]]:
         """The layers that reach the score, last first. Pooling layers go last, as their input is a finer map."""
@@ -149,10 +154,6 @@ class LayerFinder:
         # A class token or the ends of an RNN's output are one or two positions.
         return int(reached.sum()) >= min(3, reached.numel())
 
-    def _carries_all(self, output: ModuleOutput) -> bool:
-        """Whether every path from the input to the score goes through this output."""
-        return node_of(self.trace.input) not in upstream([node_of(self.score)], without=[output.edge.node])
-
     def _feeds_last_attention(self, output: ModuleOutput, layer: Layer) -> bool:
         """Whether this is the norm before the last attention of a model with a class token.
 
@@ -164,11 +165,20 @@ class LayerFinder:
 
     def _end_of_encoder(self, candidates: list[tuple[ModuleOutput, Layer]]) -> Layer:
         """The widest block of a dense model. It has the most abstract features; the last layer is the prediction."""
+        # Nothing with weights follows the logits, though upsampling, a softmax or a wrapping module may.
+        hidden = _feeding(node for node in self.leading if operation_name(node) in _WEIGHTED)
+        candidates = [pair for pair in candidates if pair[0].edge.node in hidden]
+        if not candidates:
+            raise NotApplicableError(
+                'The only layer with a grid is the prediction itself. Use an input method such as "saliency" or "shap".'
+            )
         outputs = [x.shape[1] for x in trees.tensors(self.trace.output).values() if x.ndim == self.trace.input.ndim]
 
         def channels(pair: tuple[ModuleOutput, Layer]) -> int:
             width = math.prod(pair[0].shape) // TRACED // math.prod(pair[1].arrangement.grid)
-            return 0 if width in outputs else width
+            # One channel for each class and no hidden activation: logits that are still to be fused or upsampled.
+            node = pair[0].edge.node
+            return 0 if width in outputs and (is_linear(node) or operation_name(node) in _SQUASHES) else width
 
         shared = self._before_every_head() if self.multiscale else self.leading
         source, widest = max(candidates, key=lambda pair: (pair[0].edge.node in shared, channels(pair), pair[0].alone))
@@ -177,12 +187,17 @@ class LayerFinder:
             for output, layer in candidates
             if f"{widest.path}.".startswith(f"{layer.path}.")
             and layer.arrangement.grid == widest.arrangement.grid
-            and (output.alone or output is source)
+            and (output is source or (output.alone and channels((output, layer)) > 0))
             and source.edge.node in upstream([output.edge.node])
         )
 
     def _before_every_head(self) -> set[Node]:
         """The nodes that feed all of a detector's heads. A layer that one head skips gives empty maps for its boxes."""
         convolutions = {node for node in self.leading if operation_name(node) == "Convolution"}
-        last = convolutions - upstream(source for node in convolutions for source, _ in node.next_functions)
+        last = convolutions - _feeding(convolutions)
         return self.leading.intersection(*(upstream([node]) for node in last))
+
+
+def _feeding(nodes: Iterable[Node]) -> set[Node]:
+    """All nodes that the inputs of these were computed from."""
+    return upstream(source for node in nodes for source, _ in node.next_functions)

@@ -44,7 +44,7 @@ class AttentionMethod(Method):
             chunks = passes.own_pass(lambda _: AttentionRecorder(running))
             found = (self._read(passes, rows, scores, recorder) for rows, _, scores, recorder in chunks)
             per_token = torch.cat(list(map(self.combine, found)))
-        tokens: Arrangement | None = needs.own.arrangement((TRACED, per_token.shape[2], 1))
+        tokens: Arrangement | None = next(needs.own.arrangements((TRACED, per_token.shape[2], 1)), None)
         if tokens is None or not tokens.channels_last:
             raise NotApplicableError(
                 f'Its {per_token.shape[2]} tokens do not lie on a grid over the input. Use "gradcam" or "saliency".'

@@ -37,17 +37,26 @@ class LayerMethod(Method):
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         assert needs.layer is not None
         found = passes.shared.layers[needs.layer]
-        return layer_map(passes, needs.layer, self.combine(found.activation.flatten(2), found.gradient.flatten(2)))
+        by_frame = needs.layer.arrangement.by_frame
+        return layer_map(passes, needs.layer, self.combine(by_frame(found.activation), by_frame(found.gradient)))
 
     def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
-        """The map `(batch, positions)` before its ReLU. Both arguments are `(batch, channels, positions)`."""
+        """The map `(batch, positions)` before its ReLU. Both arguments are `(batch, channels, positions)`.
+
+        Each frame or tile that the model folds into its batch is a row of its own.
+        """
         raise NotImplementedError
 
 
 def layer_map(passes: Passes, layer: Layer, flat: Tensor) -> Attribution:
     """Turns a map `(batch, positions)` into an `Attribution`: applies the ReLU and upsamples it to the input."""
-    values = flat.relu().unflatten(1, passes.shared.layers[layer].activation.shape[2:])
+    values = flat.relu().reshape(len(passes), *passes.shared.layers[layer].activation.shape[2:])
     return Attribution(values, passes.heatmaps.on_input_grid(values), layer=layer.name)
+
+
+def _quotient(top: Tensor, bottom: Tensor) -> Tensor:
+    """`top / bottom`, and 0 where `bottom` is. An epsilon instead would distort values of its own scale."""
+    return torch.where(bottom == 0, 0, top / bottom)
 
 
 class GradCAM(LayerMethod):
@@ -76,7 +85,7 @@ class CAM(LayerMethod):
         head = upstream([node_of(traced.score)], without=[edge.node])
         obstacles = sorted({operation_name(node) for node in head if not is_linear(node)})
         (gradient,) = torch.autograd.grad(traced.score.sum(), [edge], retain_graph=True)
-        gradient = layer.arrangement.feature_maps(gradient).flatten(2)
+        gradient = layer.arrangement.by_frame(layer.arrangement.feature_maps(gradient))
         if not torch.allclose(gradient, gradient[..., :1], atol=0, rtol=1e-2, equal_nan=True):
             obstacles.append("weights that differ by position")
         if obstacles:
@@ -96,8 +105,9 @@ class GradCAMPlusPlus(LayerMethod):
     default_name = "gradcampp"
 
     def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
-        alpha = gradient**2 / (2 * gradient**2 + activation.sum(2, keepdim=True) * gradient**3 + 1e-6)
-        return ((alpha * gradient.relu()).sum(2, keepdim=True) * activation).sum(1)
+        # The paper's alpha is g² / (2g² + sum(A) g³). With g² cancelled, small gradients need no epsilon.
+        weighted = _quotient(gradient.relu(), 2 + activation.sum(2, keepdim=True) * gradient)
+        return (weighted.sum(2, keepdim=True) * activation).sum(1)
 
 
 class XGradCAM(LayerMethod):
@@ -106,7 +116,7 @@ class XGradCAM(LayerMethod):
     default_name = "xgradcam"
 
     def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
-        weights = (gradient * activation).sum(2, keepdim=True) / (activation.sum(2, keepdim=True) + 1e-7)
+        weights = _quotient((gradient * activation).sum(2, keepdim=True), activation.sum(2, keepdim=True))
         return (weights * activation).sum(1)
 
 
