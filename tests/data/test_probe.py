@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils import data
 
 from probelight import ExplanationMonitor, Probe
-from tests.support.training import Classifier, Images, Runs, Stream, fit, gradient, loader, validate
+from tests.support.training import Classifier, Images, Logged, Runs, Stream, fit, gradient, loader, validate
 
 
 def probe_of(val, probe=16, **options):
@@ -51,33 +51,24 @@ def test_the_probe_is_spread_over_the_classes(dataset):
     ],
 )
 def test_probe_and_background_hold_only_what_the_sampler_covers(sampling):
-    read = set()
-
-    class Watched(Images):
-        def __getitem__(self, index):
-            read.add(int(index))
-            return super().__getitem__(index)
-
-    found = validate(ExplanationMonitor(), val=loader(Watched(200), **sampling))["shap"]
+    dataset = Logged(200)
+    found = validate(ExplanationMonitor(), val=loader(dataset, **sampling))["shap"]
     assert len(set(found.index.tolist())) == 16
-    assert {index % 4 for index in read} == {1}
+    assert {index % 4 for index in dataset.read} == {1}
 
 
 def test_choosing_neither_decodes_the_set_nor_iterates_the_loader():
-    events = Counter()
-
-    class Counted(Images):
-        def __getitem__(self, index):
-            events["decoded"] += 1
-            return super().__getitem__(index)
+    iterated, dataset = [], Logged(5000)
 
     class Loader(data.DataLoader):
         def __iter__(self):
-            events["iterated"] += 1
+            iterated.append(self)
             return super().__iter__()
 
-    validate(ExplanationMonitor(), val=Loader(Counted(5000), 8), limit_val_batches=1)
-    assert events == {"iterated": 1, "decoded": 8 + 48 + 32}  # validation's batch, the candidates, the chosen
+    validate(ExplanationMonitor(), val=Loader(dataset, 8), limit_val_batches=1)
+    assert len(iterated) == 1
+    # Validation's batch, the candidates, the chosen, and what shows that we read as the loader does.
+    assert len(dataset.read) == 8 + 48 + 32 + (8 + 2)
 
 
 @pytest.mark.parametrize("source", ["torch", "own generator", "entropy"])

@@ -39,18 +39,14 @@ def absent(*args, **kwargs):
     [
         ("isolation.context.borrowed_randomness", "random_model", "weights"),
         ("isolation.context.restored_state", "counters_and_caches", "weights"),
-        ("isolation.context.restored_state", "quantisation_observers", "the run"),
+        ("isolation.context.restored_state", "quantisation_observers", "weights"),
         ("isolation.state.borrow_generator", "random_model", "weights"),
         ("isolation.state.restored_weights", "embedding_with_max_norm", "weights"),
         ("isolation.state.restored_weights", "initialised_by_the_first_batch", "weights"),
-        ("isolation.state.restored_weights", "weights_in_the_data", "weights"),
         ("isolation.context.eager_execution", "compiled_part", "compiled graphs"),
         ("isolation.context.without_checkpointing", "reentrant_checkpointing", "maps"),
         ("isolation.context.eval_mode", "dropout_and_batchnorm", "maps"),
         ("lightning.loop.muted", "logging_inside_forward", "metrics"),
-        ("data.loading.borrowed_randomness", "random_data", "weights"),
-        ("data.loading.restored_state", "random_data", "weights"),
-        ("data.dataset_source.restored_state", "shared_loader_generator", "weights"),
     ],
 )
 def test_the_comparison_fails_without_each_guard(guard, name, harm, monkeypatch):

@@ -1,5 +1,7 @@
 """Small real models, data and Trainers."""
 
+from pathlib import Path
+
 import lightning.pytorch as pl
 import torch
 from torch import nn
@@ -67,6 +69,26 @@ class Images(Dataset):
 
     def __getitem__(self, index):
         return self.images[index], self.answers[index]
+
+
+class Logged(Images):
+    """Notes in a file each index that is read, whichever process reads it. It can claim any `length`."""
+
+    def __init__(self, length):
+        super().__init__(min(length, 5000))
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        with open("read.txt", "a") as file:
+            print(int(index), file=file)
+        return super().__getitem__(index % len(self.images))
+
+    @property
+    def read(self):
+        return [int(line) for line in Path("read.txt").read_text().split()]
 
 
 class Stream(IterableDataset):

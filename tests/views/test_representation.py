@@ -17,7 +17,7 @@ from probelight.views.similarity import cka
 from tests.monitor.test_faults import warned
 from tests.support.architectures import ready
 from tests.support.logs import picture, read_tensorboard, read_wandb
-from tests.support.training import Classifier, Images, Model, fit, loader, small_cnn, trainer
+from tests.support.training import Classifier, Images, Logged, Model, fit, loader, small_cnn, trainer
 
 
 def logged(monitor, net, data):
@@ -167,18 +167,9 @@ def test_too_few_samples_give_a_message_and_no_number():
 
 
 def test_only_the_sample_is_read_whatever_the_size_of_the_set():
-    read = set()
-
-    class Huge(Images):
-        def __len__(self):
-            return 10**9
-
-        def __getitem__(self, index):
-            read.add(index)
-            return super().__getitem__(index % 48)
-
-    trainer(RepresentationMonitor(), limit_val_batches=1).validate(Classifier(), loader(Huge(), 1), verbose=False)
-    assert 512 <= len(read) <= 513
+    dataset = Logged(10**9)
+    trainer(RepresentationMonitor(), limit_val_batches=1).validate(Classifier(), loader(dataset, 1), verbose=False)
+    assert 512 <= len(set(dataset.read)) <= 513
 
 
 @pytest.mark.parametrize(

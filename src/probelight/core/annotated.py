@@ -66,6 +66,8 @@ class AnnotatedSamples:
         target, label, prediction = self.outcome.target, self.outcome.label, self.outcome.prediction
         if target is None:
             return "the score"
+        if prediction is not None and prediction.is_floating_point():
+            return f"output {int(target[0])}" if bool((target == target[0]).all()) else "the given outputs"
         for name, classes in (("the label", label), ("the prediction", prediction)):
             if classes is not None and bool(((target == classes) | (classes == NO_LABEL)).all()):
                 return name

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from probelight.core.trees import Path
 
 @dataclass(frozen=True)
 class Batch:
-    """`fields` are the parts of `tree` that hold one entry for each sample: tensors, arrays and lists."""
+    """Samples in any container, `tree`. Its `fields` are the tensors, arrays and lists with an entry for each."""
 
     tree: Any
     size: int
@@ -41,9 +42,10 @@ class Batch:
     def can_join(self, other: "Batch") -> bool:
         return self.signature() == other.signature()
 
-    def join(self, other: "Batch") -> Self:
-        fields = {path: _join(field, other.fields[path]) for path, field in self.fields.items()}
-        return self._with(fields, self.size + other.size)
+    def join(self, *others: "Batch") -> Self:
+        parts: list[Batch] = [self, *others]
+        fields = {path: _join([part.fields[path] for part in parts]) for path in self.fields}
+        return self._with(fields, sum(part.size for part in parts))
 
     def signature(self) -> dict[Path, Any]:
         """The shape and type of one sample in each field."""
@@ -91,7 +93,7 @@ def _find_fields(node: Any, size: int, path: Path = ()) -> Iterator[tuple[Path, 
 
 
 def _holds_fields(node: Sequence[Any], size: int) -> bool:
-    """Tells `(images, labels)` from a list of two samples, which has the same length when the batch holds two."""
+    """Whether a list as long as the batch holds fields, as `(images, labels)` does for two samples, and not samples."""
 
     def is_batched(item: Any) -> bool:
         if isinstance(item, Mapping):
@@ -103,13 +105,20 @@ def _holds_fields(node: Sequence[Any], size: int) -> bool:
 
 def _take(field: Any, rows: list[int]) -> Any:
     if isinstance(field, Tensor):
-        return select(field, rows)
+        return select(plain(field), rows)
     if isinstance(field, np.ndarray):
         return field[rows]
     return type(field)(trees.map_tensors(field[row], torch.clone) for row in rows)
 
 
-def _join(first: Any, second: Any) -> Any:
+def _join(fields: list[Any]) -> Any:
+    first = fields[0]
     if isinstance(first, Tensor):
-        return torch.cat([first, second.to(first.device)])
-    return np.concatenate([first, second]) if isinstance(first, np.ndarray) else type(first)([*first, *second])
+        return torch.cat([plain(field).to(first.device) for field in fields])
+    return np.concatenate(fields) if isinstance(first, np.ndarray) else type(first)(chain.from_iterable(fields))
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The same numbers as a plain tensor. Subclasses such as MONAI's change how indexing and autograd behave."""
+    wraps_others = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor if type(tensor) is Tensor or wraps_others else tensor.as_subclass(Tensor)

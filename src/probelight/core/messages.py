@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterable
 from numbers import Integral, Real
 
+import torch
+
 
 class ProbelightError(ValueError):
     """The model cannot be explained as it stands. The message names the cause and the cure."""
@@ -94,3 +96,8 @@ def require_size(name: str, value: object) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) < float("inf"):
         raise ArgumentError(f"`{name}` must be a number of at least 0, not {value!r}.")
     return float(value)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "_STATUS_ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

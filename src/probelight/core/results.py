@@ -19,6 +19,7 @@ class Results:
     panels: dict[str, Panel] = field(default_factory=dict)
     alerts: list[tuple[str, str]] = field(default_factory=list)  # title and text
     stop_training: bool = False
+    check: str = ""  # in words, how the passes were checked against the real step
 
     # The maps and what goes with them, by method.
     attributions: dict[str, Attribution] = field(default_factory=dict)

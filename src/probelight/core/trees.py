@@ -67,7 +67,7 @@ def _rebuild(node: Any, members: dict[Any, Any]) -> Any:
     if hasattr(node, "_fields"):
         return type(node)(**members)
     if isinstance(node, list | tuple):
-        return type(node)(members.values())
+        return type(node)(list(members.values()))
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
         return members
     rebuilt = copy.copy(node)

@@ -1,88 +1,114 @@
-"""Taking a probe from a data set that can be indexed, or from the user's own batch."""
+"""Choosing and reading a probe from a data set that can be indexed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from numbers import Integral
 from typing import Any
 
 import torch
 
+from probelight.core.batch import Batch
 from probelight.core.messages import ArgumentError, ProbelightError
-from probelight.data.loading import load
+from probelight.data.loading import Reader
 from probelight.data.samples import Request, Samples
-from probelight.data.selection import classes_in_turn, covered_indices, is_indexable, scattered, stored_classes
+from probelight.data.selection import classes_in_turn, covered_indices, scattered, stored_classes
 from probelight.inspection.labels import classes_in
+from probelight.isolation.child import ChildError, in_child
+from probelight.isolation.patches import as_loader_worker
 from probelight.isolation.randomness import borrowed_randomness
 from probelight.isolation.state import restored_state
 
 DECODED_PER_SAMPLE = 3  # candidates that are decoded to learn their classes, where the data set does not list them
 MOST_DECODED = 192  # a larger sample is spread well enough by its places alone
 LISTED_CANDIDATES = 200_000
+LONGEST_ORDER = 100_000
 
 
-class DatasetSource:
-    """Reads the chosen samples again at every run, so that a change in the data is noticed."""
+@dataclass(frozen=True)
+class Reading:
+    """The samples, and what is needed to hold our reading of the data set against the real one."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self._chosen_for: tuple[Any, int] | None = None
-        self._probe: list[int] = []
-        self._background: list[int] = []
-        self._kept: Samples | None = None
+    samples: Samples
+    first_batch: Batch | None  # as we read it
+    order: list[int] | None  # in which this rank's loader yields the samples. None if it shuffles.
+    repeatable: bool  # reading a sample twice gives the same
 
-    def read(self, loader: Any, sampler: Any, turn: int) -> Samples:
-        if not is_indexable(loader):
-            assert self.request.probe.batch is not None
-            return Samples(self.request.probe.batch, self.request.probe.size, None)
-        if self.request.fresh:
-            self._choose(loader, sampler, self.request.seed + turn)
-            return self._read(loader)
-        if self._chosen_for != (loader, len(loader.dataset)):
-            self._choose(loader, sampler, self.request.seed)
-            self._chosen_for = (loader, len(loader.dataset))
-        samples, kept = self._read(loader), self._kept
-        comparable = kept is not None and kept.index == samples.index and kept.batch.can_join(samples.batch)
-        if kept and comparable and kept.fingerprint != samples.fingerprint != self._read(loader).fingerprint:
-            return kept  # the data has not changed: its transforms draw from a source that cannot be seeded
-        self._kept = samples
-        return samples
 
-    def _read(self, loader: Any) -> Samples:
-        given = self.request.probe.batch
-        if given is None:
-            wanted = self._probe + self._background
-            batch, index = load(loader, wanted, self.request.seed)
-            size = min(len(self._probe), batch.size) if index is None else sum(x in self._probe for x in index)
-            return Samples(batch, size, index and index[:size])
-        background = load(loader, self._background, self.request.seed)[0] if self._background else None
+def read_dataset(request: Request, loader: Any, sampler: Any, turn: int) -> Reading:
+    """Reads in a child process. `sampler` is the user's own, and `turn` counts the runs of a `fresh` request."""
+    seed = request.seed + turn * request.fresh
+    return in_child(partial(_read, request, loader, sampler, seed), loader.timeout or None)
+
+
+def _read(request: Request, loader: Any, sampler: Any, seed: int, progress: Callable[[], None]) -> Reading:
+    owners = [loader.dataset, loader.collate_fn, loader.batch_sampler]
+    with (
+        borrowed_randomness(request.seed, torch.device("cpu")),
+        restored_state(owners, request.seed),  # for its seeding of their own generators
+        as_loader_worker(loader.dataset if loader.num_workers else None, request.seed),
+    ):
+        if loader.num_workers and loader.worker_init_fn is not None:
+            loader.worker_init_fn(0)
+        first = list(next(iter(loader.batch_sampler), ()))
+        if not all(isinstance(index, Integral) or getattr(index, "ndim", None) == 0 for index in first):
+            raise ChildError(f"its samples are picked by {type(first[0]).__name__} and not by number")
+        reader = Reader(loader, loader.batch_size or max(len(first), 1), progress)
+        samples = _samples(request, reader, covered_indices(loader, sampler), seed)
+        order, again = (
+            [int(x) for x in islice(chain.from_iterable(loader.batch_sampler), LONGEST_ORDER)] for _ in "12"
+        )
+        if not first:
+            return Reading(samples, None, None, True)
+        twice = [Samples(reader.one_batch(first[:1])[0], 1, None).fingerprint for _ in "12"]
+        return Reading(samples, reader.one_batch(first)[0], order if order == again else None, twice[0] == twice[1])
+
+
+def _samples(request: Request, reader: Reader, covered: Sequence[int], seed: int) -> Samples:
+    probe, given = request.probe, request.probe.batch
+    if not covered and given is None:
+        raise ProbelightError("The probe is empty, because its loader has no samples. Pass `probe=Probe(batch=...)`.")
+    size = 0 if probe.is_explicit else probe.size
+    chosen = [] if probe.indices is None else _checked(probe.indices, covered, len(reader.loader.dataset))
+    ranked = _ranked(request, reader, covered, size, size + len(chosen) + request.background, seed)
+    ranked = [pair for pair in ranked if pair[1] not in chosen]
+    chosen += [index for _, index in sorted(ranked[:size])]
+    others = [index for _, index in ranked[size : size + request.background]]
+    if given is not None:
+        background = reader.read(others)[0] if others else None
         return Samples(given.join(background) if background and given.can_join(background) else given, given.size, None)
+    batch, index = reader.read(chosen + others)
+    size = min(len(chosen), batch.size) if index is None else sum(number in chosen for number in index)
+    return Samples(batch, size, index and index[:size])
 
-    def _choose(self, loader: Any, sampler: Any, seed: int) -> None:
-        probe = self.request.probe
-        with borrowed_randomness(seed, torch.device("cpu")), restored_state([loader.batch_sampler], seed):
-            covered = covered_indices(loader, sampler)
-        if not covered and probe.batch is None:
-            raise ProbelightError(
-                "The probe is empty, because its loader has no samples. Pass `probe=Probe(batch=...)`."
-            )
-        size = 0 if probe.is_explicit else probe.size
-        self._probe = [] if probe.indices is None else _checked(probe.indices, covered, len(loader.dataset))
-        ranked = [pair for pair in self._ranked(loader, covered, size, seed) if pair[1] not in self._probe]
-        self._probe += [index for _, index in sorted(ranked[:size])]
-        self._background = [index for _, index in ranked[size : size + self.request.background]]
 
-    def _ranked(self, loader: Any, covered: Sequence[int], size: int, seed: int) -> list[tuple[Any, int]]:
-        """(class, index) of enough candidates, the best first."""
-        needed = size + len(self._probe) + self.request.background
-        stored = stored_classes(loader.dataset) if covered else None
-        if stored is not None:
-            candidates = scattered(covered, LISTED_CANDIDATES, seed)
-            classes = stored[candidates].tolist()
-        else:
-            candidates = scattered(covered, max(needed, min(DECODED_PER_SAMPLE * size, MOST_DECODED)), seed)
-            worth_decoding = 0 < size < MOST_DECODED and len(covered) > 0
-            batch, index = load(loader, candidates, seed) if worth_decoding else (None, None)
-            found = classes_in(batch, self.request.label) if batch and index == candidates else None
-            classes = found or [0] * len(candidates)
-        return [(classes[place], candidates[place]) for place in classes_in_turn(classes)[:needed]]
+def _ranked(
+    request: Request, reader: Reader, covered: Sequence[int], size: int, needed: int, seed: int
+) -> list[tuple[Any, int]]:
+    """(class, index) of the `needed` best candidates, so that the classes take turns."""
+    stored = stored_classes(reader.loader.dataset) if covered else None
+    if stored is not None:
+        candidates = scattered(covered, LISTED_CANDIDATES, seed)
+        classes = stored[candidates].tolist()
+    else:
+        candidates = scattered(covered, max(needed, min(DECODED_PER_SAMPLE * size, MOST_DECODED)), seed)
+        classes = _decoded_classes(reader, candidates, request.label) if 0 < size < MOST_DECODED else None
+        classes = classes or [0] * len(candidates)
+    return [(classes[place], candidates[place]) for place in classes_in_turn(classes)[:needed]]
+
+
+def _decoded_classes(reader: Reader, candidates: list[int], label: str | int | None) -> list[int] | None:
+    """Only the small fields of each batch are kept, because the labels are among those."""
+    parts = []
+    for batch, index in reader.batches(candidates):
+        small = {path: x for path, x in batch.tensors.items() if x.ndim <= 2}
+        parts.append(Batch(None, batch.size, small))
+        if index is None:
+            return None
+    paths = [path for path in parts[0].fields if len({part.signature().get(path) for part in parts}) == 1]
+    fields = {path: torch.cat([part.fields[path] for part in parts]) for path in paths}
+    return classes_in(Batch(None, len(candidates), fields), label) if fields else None
 
 
 def _checked(indices: list[int], covered: Sequence[int], dataset_size: int) -> list[int]:

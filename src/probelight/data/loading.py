@@ -1,62 +1,76 @@
-"""Reading some samples as the user's loader would, without touching the loader."""
+"""Reading chosen samples through a copy of the user's loader. It is for a child process, and undoes nothing."""
 
+import copy
 from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import default_collate
 
 from probelight.core import trees
-from probelight.core.batch import Batch
+from probelight.core.batch import Batch, plain
 from probelight.core.messages import ProbelightError
-from probelight.isolation.randomness import borrowed_randomness
-from probelight.isolation.state import restored_state
+from probelight.isolation.patches import as_loader_worker
 
 
-def load(loader: Any, indices: list[int], seed: int) -> tuple[Batch, list[int] | None]:
-    """The batch, and the index of each of its samples. That is None where the collate function sorts or drops some."""
-    # Where the user has workers, so do we: a file that the data set opened in this process would be shared by theirs.
-    workers = min(loader.num_workers, 1)
-    with borrowed_randomness(seed, torch.device("cpu")), restored_state([loader.dataset, loader.collate_fn], seed):
-        private = DataLoader(
-            loader.dataset,
-            batch_sampler=[indices],
-            collate_fn=_Collate(loader.collate_fn, loader.batch_size == 1),
-            num_workers=workers,
-            worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context if workers else None,
-        )
-        ((tree, places, in_order),) = private
-    tree = trees.map_tensors(tree, lambda tensor: tensor.detach().cpu())
-    batch = Batch.of(tree, len(places))
-    if not batch.fields:
-        batch, in_order = Batch.of(tree), False
-    has_inputs = any(getattr(field, "ndim", 2) > 1 for field in batch.fields.values())
-    if not has_inputs and any(x.shape[1:2] == (batch.size,) for x in trees.tensors(tree).values()):
-        raise ProbelightError("The loader's batches have their samples on the second axis. Use `batch_first=True`.")
-    return batch, [indices[place] for place in places] if in_order else None
+class Reader:
+    """Reads no more samples at a time than `batch_size`, and calls `progress` after each such batch."""
+
+    def __init__(self, loader: Any, batch_size: int, progress: Callable[[], None]) -> None:
+        self.loader, self.batch_size, self.progress = loader, batch_size, progress
+
+    def batches(self, indices: Sequence[int]) -> Iterator[tuple[Batch, list[int] | None]]:
+        """Each batch, and the index of each of its samples. That is None where the collate function sorts or drops."""
+        for start in range(0, len(indices), self.batch_size):
+            yield self.one_batch(indices[start : start + self.batch_size])
+
+    def read(self, indices: Sequence[int]) -> tuple[Batch, list[int] | None]:
+        """All the samples as one batch, and their indices as in `batches`."""
+        parts = list(self.batches(indices))
+        forms = [str(batch.signature()) for batch, _ in parts]
+        if len(set(forms)) > 1 and self.batch_size > 1:
+            return self.one_batch(indices)  # each batch is padded to its own length
+        # A loader of single samples may hold many sizes. Those of the commonest are taken.
+        commonest = Counter(forms).most_common(1)[0][0]
+        parts = [part for part, form in zip(parts, forms, strict=True) if form == commonest]
+        in_order = all(index is not None for _, index in parts)
+        joined = parts[0][0].join(*(batch for batch, _ in parts[1:]))
+        return joined, [number for _, index in parts for number in index or ()] if in_order else None
+
+    def one_batch(self, indices: Sequence[int]) -> tuple[Batch, list[int] | None]:
+        # A copy keeps the loader's class, whose `__iter__` may prepare the batches.
+        private, collate = copy.copy(self.loader), _Collate(self.loader.collate_fn)
+        vars(private).update(batch_sampler=[list(indices)], collate_fn=collate, num_workers=0, timeout=0)
+        vars(private).update(pin_memory=False, persistent_workers=False, prefetch_factor=None, _iterator=None)
+        tree = trees.map_tensors(next(iter(private)), lambda tensor: plain(tensor).detach())
+        self.progress()
+        batch, in_order = Batch.of(tree, len(indices)), collate.in_order
+        if not batch.fields:
+            batch, in_order = Batch.of(tree), False
+        has_inputs = any(getattr(field, "ndim", 2) > 1 for field in batch.fields.values())
+        if not has_inputs and any(x.shape[1:2] == (batch.size,) for x in trees.tensors(tree).values()):
+            raise ProbelightError("The loader's batches have their samples on the second axis. Use `batch_first=True`.")
+        return batch, list(indices) if in_order else None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Collate:
-    collate: Any
-    one_at_a_time: bool
+    """The user's collate function, which also finds out whether that keeps the samples `in_order`."""
 
-    def __call__(self, samples: list[Any]) -> tuple[Any, list[int], bool]:
-        places = list(range(len(samples)))
-        if self.one_at_a_time:  # such a loader may hold samples of many sizes. Those of the commonest are taken.
-            shapes = [tuple(x.shape for x in trees.tensors(sample).values()) for sample in samples]
-            commonest = Counter(shapes).most_common(1)[0][0]
-            places = [place for place in places if shapes[place] == commonest]
-            samples = [samples[place] for place in places]
-        if self.collate is default_collate:
-            return self.collate(samples), places, True
-        backwards = Batch.of(
-            self.collate([trees.map_tensors(one, torch.clone) for one in reversed(samples)]), len(samples)
-        )
-        tree = self.collate(list(samples))
-        pairs = zip(Batch.of(tree, len(samples)).tensors.values(), backwards.tensors.values(), strict=False)
+    collate: Any
+    in_order: bool = True
+
+    def __call__(self, samples: list[Any]) -> Any:
+        with as_loader_worker(None, 0):  # in a worker, batches would be put into shared memory
+            if self.collate is default_collate:
+                return self.collate(samples)
+            copies = [trees.map_tensors(one, torch.clone) for one in reversed(samples)]
+            backwards, tree = Batch.of(self.collate(copies), len(samples)), self.collate(list(samples))
+        fields = Batch.of(tree, len(samples)).tensors.values()
+        pairs = zip(map(plain, fields), map(plain, backwards.tensors.values()), strict=False)
         # A field may be random, or count the rows. One that is not the same throughout and follows is proof enough.
         telling = [(own, other) for own, other in pairs if not torch.equal(own, own.flip(0))]
-        return tree, places, not telling or any(torch.equal(own, other.flip(0)) for own, other in telling)
+        self.in_order = not telling or any(torch.equal(own, other.flip(0)) for own, other in telling)
+        return tree

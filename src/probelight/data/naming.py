@@ -1,7 +1,7 @@
 """Finding class names, feature names, the tokenizer and the normalisation among the user's objects."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from probelight.core.config import Config
 from probelight.core.messages import ArgumentError
 from probelight.core.naming import Naming, Normalisation
+from probelight.data.class_names import Classes, by_class, found_class_names
 from probelight.inspection import names
 
 MOST_OBJECTS = 2000
@@ -29,14 +30,14 @@ def given_naming(config: Config) -> Naming:
     if tokenizer is not None and _token_reader(tokenizer) is None:
         raise ArgumentError("`tokenizer` must have `decode`, or be a list of tokens or a function from ids to tokens.")
     return Naming(
-        _by_class(class_names),
+        by_class(class_names),
         None if feature_names is None else [str(name) for name in feature_names],
         _token_reader(tokenizer),
         None if mean is None else Normalisation(_floats(mean), _floats(std), given=True),
     )
 
 
-def completed_naming(given: Naming, loader: Any, module: nn.Module, datamodule: Any) -> Naming:
+def completed_naming(given: Naming, loader: Any, module: nn.Module, datamodule: Any, classes: Classes | None) -> Naming:
     """Fills in what the user did not give, from the loader's data set, then from the model."""
     roots = [getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)]
     owners = [*_objects_within(roots), *_objects_within([module]), *_objects_within([datamodule])]
@@ -50,7 +51,7 @@ def completed_naming(given: Naming, loader: Any, module: nn.Module, datamodule: 
     normalizer = next((owner for owner in normalizers if hasattr(owner, "mean") and hasattr(owner, "std")), None)
     tokenizers: list[Any] = [getattr(owner, names.TOKENIZER_ATTRIBUTE, None) for owner in owners]
     return Naming(
-        given.classes or _by_class(attribute(*names.CLASS_ATTRIBUTES)),
+        given.classes or (found_class_names(classes, roots[0], module, datamodule) if classes else {}),
         None if features is None else [str(name) for name in features],
         given.tokens or next((_token_reader(x) for x in tokenizers if hasattr(x, "decode")), None),
         given.normalisation or (normalizer and Normalisation(_floats(normalizer.mean), _floats(normalizer.std))),
@@ -71,17 +72,6 @@ def _objects_within(roots: list[Any]) -> Iterator[Any]:
                 list(value.values()) if name == "_modules" else value if isinstance(value, list | tuple) else [value]
             )
             pending.extend(x for x in members[:64] if callable(x) or isinstance(x, Dataset) or name == "config")
-
-
-def _by_class(names: Any) -> dict[int, str]:
-    if names is None:
-        return {}
-    if isinstance(names, Mapping):
-        if all(isinstance(number, int) for number in names.values()):
-            return {number: str(name) for name, number in names.items()}  # such as `class_to_idx`
-        return {int(number): str(name) for number, name in names.items()}
-    # torchvision's ImageNet gives each class a tuple of synonyms.
-    return {number: str(name[0] if isinstance(name, tuple) else name) for number, name in enumerate(names)}
 
 
 def _token_reader(tokenizer: Any) -> Any:

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,19 +12,22 @@ from probelight.core import trees
 from probelight.core.batch import Batch
 from probelight.data.probe import Probe
 
+# Samples as the loader yields them, as the step gets them after the batch hooks, or as the model really got them.
+Form = Literal["loader", "step", "model"]
+
 
 @dataclass(frozen=True)
 class Samples:
-    """The first `size` samples of `batch` are the probe. The rest are the background."""
+    """A probe, which is the first `size` samples of `batch`, and then its background."""
 
     batch: Batch
     size: int
     index: list[int] | None
-    transformed: bool = False  # the batch hooks have been applied
+    form: Form = "loader"
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells whether two runs had the same samples, and reveals nothing of them."""
+        """A digest that tells whether two runs had the same samples, and reveals nothing of them."""
         digest = hashlib.sha256()
         for _, leaf in trees.leaves(self.batch.tree):
             if isinstance(leaf, Tensor) and not leaf.is_sparse:
@@ -35,6 +39,8 @@ class Samples:
 
 @dataclass(frozen=True)
 class Request:
+    """Which samples a callback needs."""
+
     probe: Probe
     background: int
     label: str | int | None

@@ -8,42 +8,45 @@ import torch
 from probelight.core import trees
 from probelight.core.batch import Batch
 from probelight.core.messages import ArgumentError
-from probelight.data.samples import Request, Samples
+from probelight.data.samples import Form, Request, Samples
 from probelight.data.selection import classes_in_turn
 from probelight.inspection.labels import classes_in
 
 
 class StreamSource:
-    """Copies samples out of validation's own batches, for a data set that cannot be indexed.
+    """Copies samples out of validation's own batches.
 
     The samples of the sanity check serve until one whole validation has been seen. They are then replaced only if that
-    validation had more classes or more samples to offer.
+    validation had more classes or more samples to offer. `positions` picks samples by their place in the stream.
     """
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, form: Form, positions: list[int] | None) -> None:
+        self.request, self.form, self.positions = request, form, positions
         self._kept: Samples | None = None
         self._variety = (0, 0)
         self._settled = False
         self._shapes: Any = None
         self._start_over()
 
-    def offer(self, tree: Any, first: bool, whole_validation: bool) -> None:
-        if self._settled and not first:
-            return
-        batch = Batch.of(tree)
+    @property
+    def wants_more(self) -> bool:
+        """Whether it needs the later batches of this validation."""
+        has_all = self.positions is not None and self._seen > max(self.positions) + self.request.background
+        return not self._settled and not has_all
+
+    def offer(self, batch: Batch, first: bool, whole_validation: bool) -> None:
         if first:
             shapes = [x.shape[1:] for x in batch.tensors.values() if x.is_floating_point() or x.ndim > 2]
             if shapes != self._shapes or self.request.fresh:
                 self._kept, self._variety, self._settled, self._shapes = None, (0, 0), False, shapes
             self._start_over()
             self._whole = whole_validation
-        if not self._settled:
+        if self.wants_more:
             self._collect(batch)
 
     def read(self) -> Samples | None:
-        """None until there has been a batch to copy from."""
-        indices = self.request.probe.indices
+        """The samples, with their positions as their index. None until there has been a batch to copy from."""
+        indices = self.positions
         if self._pool is not None:
             size = min(self.request.probe.size, self._pool.size)
             missing = sorted(set(indices or ()) - set(self._index))
@@ -71,7 +74,7 @@ class StreamSource:
             return  # padded to another length
         index = self._index + list(range(start, self._seen))
         classes = self._classes + (classes_in(batch, self.request.label) or [0] * batch.size)
-        wanted = self.request.probe.indices
+        wanted = self.positions
         order = classes_in_turn(classes)
         if wanted is None:
             order = order[: self.request.probe.size + self.request.background]
@@ -86,6 +89,6 @@ class StreamSource:
 
     def _samples(self, pool: Batch, size: int) -> Samples:
         order = list(range(pool.size))
-        if self.request.probe.indices is None:
+        if self.positions is None:
             order[:size] = np.argsort(self._classes[:size], kind="stable").tolist()
-        return Samples(pool.take(order), size, [self._index[place] for place in order[:size]], transformed=True)
+        return Samples(pool.take(order), size, [self._index[place] for place in order[:size]], self.form)

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from probelight.core.messages import require_count
+from probelight.core.messages import is_out_of_memory, require_count
 from probelight.isolation.context import device_of
 
 T = TypeVar("T")
@@ -81,8 +81,3 @@ def footprint(tensors: list[int]) -> int:
     The largest counts sevenfold, to keep it under 32 MB. Above that, each allocation gets fresh pages, which is slow.
     """
     return max(sum(tensors), 7 * max(tensors, default=0))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "_STATUS_ALLOC_FAILED")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

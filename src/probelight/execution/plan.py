@@ -1,4 +1,4 @@
-"""Everything that is worked out from the trace. A plan holds no tensors of the pass, so it can be kept between runs."""
+"""Tracing a model once, and the plan for its passes that follows."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +23,8 @@ from probelight.objectives.task import Task
 
 @dataclass(frozen=True)
 class Plan:
+    """How to run and read a model. It holds no tensors of a pass, so it can be kept between runs."""
+
     feed: Feed
     layout: Layout
     objective: Objective
@@ -30,6 +32,7 @@ class Plan:
     channels_last: bool  # in memory
     affine_norms: bool
     bytes_per_sample: int  # of a pass that keeps its activations
+    head: str  # the last module with weights that the input goes through
 
 
 @dataclass(frozen=True)
@@ -44,18 +47,21 @@ class Needs:
 
 
 class TracedModel:
-    """Traces the model once, and answers the methods' questions about it."""
+    """A model that has been traced once. It answers the methods' questions about it."""
 
     def __init__(self, call: Call, config: Config, messages: Messages) -> None:
         feed = choose_feed(call, config.input)
         self.module, self.call = call.module, call
         self.trace = traced = trace(call, feed)
         layout = find_layout(traced, isinstance(feed, Tokens), config.kind, messages)
-        objective = find_objective(call, feed.path, layout.grid(traced.input), traced, config, messages)
+        objective = find_objective(call, feed.path, layout, traced, config, messages)
         channels_last = traced.memory_format == torch.channels_last and layout.channel_axis == 1
         affine_norms = traced.input.is_cpu and any(op.name == "batch_norm" for op in traced.recorder.operations)
         bytes_per_sample = footprint(traced.recorder.bytes) // TRACED
-        self.plan = Plan(feed, layout, objective, traced.ignore_detach, channels_last, affine_norms, bytes_per_sample)
+        head = next((x.name for x in reversed(traced.modules) if x.module._parameters), "")
+        self.plan = Plan(
+            feed, layout, objective, traced.ignore_detach, channels_last, affine_norms, bytes_per_sample, head
+        )
 
         pair = [0] * TRACED
         positions = torch.zeros(TRACED, dtype=torch.long, device=traced.input.device)

@@ -4,41 +4,56 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from probelight.core import trees
-from probelight.core.batch import Batch
+from probelight.core.batch import Batch, plain
 from probelight.core.config import Forward
 from probelight.core.messages import ArgumentError
 from probelight.core.rows import select
 from probelight.core.trees import Path
 from probelight.inspection import names
 
+Family = Literal["classes", "binary", "values", "unknown", "embeddings"]
+
+
+@dataclass(frozen=True)
+class Supervision:
+    """What a step shows about the model's output."""
+
+    family: Family | None  # of the loss, if there is any sign of one
+    scores_at: Path | None  # in the output
+    classes: int | None  # how many the loss sees
+    targets: frozenset[Path]  # the arguments that are a loss's target, or that the model does not read
+    knows_labels: bool  # the call's `labels` are the only ones, also where there are none
+
 
 @dataclass(frozen=True)
 class Call:
-    """`function(arguments.tree)` is the model's output for the samples of `batch`."""
+    """The model bound to some samples: `function(arguments.tree)` is its output for those of `batch`."""
 
     module: nn.Module  # layers are named from here
     function: Callable[[Any], Any]
     arguments: Batch
     batch: Batch  # as the user knows it, labels included
     parameter_names: tuple[str, ...] | None = None  # of positional arguments; None where the whole batch is passed
-    label_path: Path | None = None  # the field that is known to hold the labels
-    labels: Tensor | None = None  # labels that are no field of the batch, because the step makes them
+    aliases: Mapping[Path, list[Hashable]] | None = None  # the arguments' names, where a recorded step gives them
+    supervision: Supervision | None = None
+    labels: Tensor | None = None  # as the step's loss gets them
 
     @classmethod
     def through(cls, module: nn.Module, forward: Forward, batch: Batch) -> Self:
+        """The call of a function (module, batch) -> output."""
         return cls(module, partial(forward, module), batch, batch)
 
     @classmethod
     def direct(
         cls, module: nn.Module, callee: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch
     ) -> Self:
-        """`callee` is `module` or a part of it."""
+        """The call of `callee`, which is `module` or a part of it, with these arguments."""
         arguments = Batch.of({**dict(enumerate(args)), **kwargs}, batch.size)
         return cls(module, partial(_call_with, callee), arguments, batch, tuple(parameters_of(callee)))
 
@@ -52,6 +67,8 @@ class Call:
 
     def names_of(self, path: Path) -> list[Hashable]:
         """What a user may call this argument, the most telling name first."""
+        if self.aliases is not None:
+            return self.aliases[path]
         found = [trees.dotted(path), *path[-1:]]
         if self.parameter_names is not None:
             field = self.arguments.fields[path]
@@ -73,7 +90,7 @@ def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
 
 
 def takes_keywords(module: nn.Module, batch: Mapping[str, Any]) -> bool:
-    """False for a model that takes the mapping itself as its argument."""
+    """Whether the model takes the mapping's items as keyword arguments, and not the mapping itself."""
     parameters = parameters_of(module)
     return any(name in batch or parameter.kind is parameter.VAR_KEYWORD for name, parameter in parameters.items())
 
@@ -92,7 +109,7 @@ def _same(tensor: Tensor, other: Any) -> bool:
 def call_for(model: nn.Module, inputs: Any, forward: Forward | None) -> Call:
     """The call for `inputs` as `explain` takes them."""
     device = next((weight.device for weight in model.parameters()), None)
-    batch = Batch.of(trees.map_tensors(inputs, lambda tensor: tensor.detach().to(device, copy=True)))
+    batch = Batch.of(trees.map_tensors(inputs, lambda tensor: plain(tensor).detach().to(device, copy=True)))
     if batch.size == 0:
         raise ArgumentError("`inputs` is empty. Pass at least one sample.")
     if forward is not None:

@@ -18,7 +18,7 @@ from probelight.inspection.call import Call
 
 @dataclass(frozen=True)
 class Feed:
-    """A floating-point tensor among the arguments."""
+    """The explained input, and how to run the model on another version of it. This one is a floating-point argument."""
 
     path: Path
 
@@ -31,7 +31,7 @@ class Feed:
         return self.convert(call, self.given(call))
 
     def others(self, call: Call) -> Batch:
-        """The arguments that `run` reads. It replaces this input, so no chunk need copy that."""
+        """The arguments without this input, which `run` replaces, so that no chunk need copy it."""
         return call.arguments.replace(self.path, torch.empty(call.size, 0))
 
     def convert(self, call: Call, given: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class Tokens(Feed):
             return given
         with torch.no_grad():
             vectors: Tensor = call.module.get_submodule(self.embedding)(given)
-        return vectors
+        return vectors.detach()  # a hook may ask for their gradient, as under gradient checkpointing
 
     def run(self, call: Call, explained: Tensor) -> Any:
         ids = self.given(call)
@@ -114,7 +114,7 @@ class Tokens(Feed):
 
 
 def choose_feed(call: Call, wanted: Hashable | None) -> Feed:
-    """The input named `wanted`, or else the largest floating-point one or the token ids."""
+    """Chooses the input named `wanted`, or else the largest floating-point one or the token ids."""
     fields = {path: x for path, x in call.arguments.fields.items() if isinstance(x, Tensor) or is_image_list(x)}
     if wanted is not None:
         named = [path for path in fields if wanted in call.names_of(path)]
@@ -122,6 +122,8 @@ def choose_feed(call: Call, wanted: Hashable | None) -> Feed:
             raise unknown("input", str(wanted), [str(call.names_of(path)[0]) for path in fields])
         fields = {named[0]: fields[named[0]]}
     else:
+        targets = call.supervision.targets if call.supervision else ()
+        fields = {path: x for path, x in fields.items() if path not in targets} or fields
         fields = {path: x for path, x in fields.items() if not _is_auxiliary(call, path)} or fields
 
     embedded: dict[Path, Tokens] | None = None
@@ -144,7 +146,9 @@ def choose_feed(call: Call, wanted: Hashable | None) -> Feed:
 
 
 def _is_auxiliary(call: Call, path: Path) -> bool:
-    return any(names.is_label(name) or names.is_mask(name) for name in call.names_of(path)[:2])
+    """Whether the argument is named like a mask or, where no loss has shown the labels, like those."""
+    guess_labels = not (call.supervision and call.supervision.knows_labels)
+    return any(names.is_mask(name) or (guess_labels and names.is_label(name)) for name in call.names_of(path)[:2])
 
 
 def _is_ids(seen: Any, ids: Tensor) -> bool:

@@ -1,7 +1,9 @@
 """Finding the labels in a batch."""
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from probelight.core import trees
@@ -43,3 +45,11 @@ def is_distribution(rows: Tensor) -> bool:
     """Whether these are one-hot or soft labels."""
     rows = rows.float()
     return bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 0.02).all())
+
+
+def same_numbers(tensor: Tensor, other: Any) -> bool:
+    """Whether two tensors hold the same numbers in the same order, whatever their shapes and types."""
+    if not isinstance(other, Tensor) or other.numel() != tensor.numel():
+        return False
+    first, second = (x.flatten().to(tensor.device, torch.float32) for x in (tensor, other))
+    return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)

@@ -1,4 +1,7 @@
-"""Every guess that rests on a name: of a batch's field, an output, a submodule, a class or an attribute."""
+"""Every guess that rests on a name: of a batch's field, an output, a class or an attribute.
+
+Names match as whole words, and only settle what the step leaves open.
+"""
 
 import re
 from collections.abc import Hashable
@@ -10,12 +13,13 @@ PADDING_MASK = "attention_mask"
 CLASS_ATTRIBUTES = ("classes", "class_names", "id2label")
 FEATURE_ATTRIBUTES = ("feature_names",)
 LABEL_ATTRIBUTES = ("targets", "labels", "_labels", "y")
+LABEL_TRANSFORM_ATTRIBUTE = "target_transform"
 TOKENIZER_ATTRIBUTE = "tokenizer"
 
 _LABEL = re.compile(r"(.*_)?(labels?|targets?|y|class(es)?|category|gt)(_ids?|_idx|_index)?", re.IGNORECASE)
 _IDENTIFIER = re.compile(r"(.*_)?(ids?|idxs?|index|indices|uid|lengths?|lens?|weights?)", re.IGNORECASE)
+_MASK = re.compile(r"(.*[_.])?masks?", re.IGNORECASE)
 _REGION = re.compile(r"(object_|seg_|segmentation_)?masks?|b?box(es)?")
-_LOSS = re.compile(r"loss|criterion", re.IGNORECASE)
 
 
 def is_label(name: Hashable) -> bool:
@@ -28,16 +32,12 @@ def is_identifier(name: Hashable) -> bool:
 
 
 def is_mask(name: Hashable) -> bool:
-    return "mask" in str(name)
+    return bool(_MASK.fullmatch(str(name)))
 
 
 def is_region(name: Hashable) -> bool:
     """Whether the field holds the masks or boxes of objects."""
     return bool(_REGION.fullmatch(str(name)))
-
-
-def is_loss_module(path: str) -> bool:
-    return bool(_LOSS.search(path))
 
 
 def is_norm_layer(module: object) -> bool:

@@ -10,24 +10,27 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from probelight.isolation.weights import writes_first
+
 SQUASHING = {"softmax", "log_softmax", "special_softmax", "special_log_softmax", "sigmoid", "log_sigmoid"}
 
 
 @dataclass(frozen=True)
 class Operation:
+    """One call of a torch function."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     @property
     def name(self) -> str:
-        """The same for the function, the method and the in-place form: "relu" for `x.relu_()`."""
+        """A name that is the same for the function, the method and the in-place form: "relu" for `x.relu_()`."""
         return getattr(self.function, "__name__", "").strip("_")
 
     @property
     def in_place(self) -> bool:
-        name = getattr(self.function, "__name__", "")
-        return (name.endswith("_") and not name.endswith("__")) or bool(self.kwargs.get("inplace"))
+        return writes_first(getattr(self.function, "__name__", "")) or bool(self.kwargs.get("inplace"))
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from probelight.core import trees
 from probelight.core.config import Config
-from probelight.core.layout import Shape
+from probelight.core.layout import Layout, Shape
 from probelight.core.messages import Messages, ProbelightError, unknown
 from probelight.core.trees import Path
 from probelight.inspection import names
+from probelight.inspection.call import Family, Supervision
 from probelight.inspection.graph import node_of, only_source, operation_name, upstream
 from probelight.inspection.grids import makes_maps
 from probelight.inspection.operations import Squash
@@ -38,7 +39,8 @@ class Readout:
     path: Path
     squash: int | None  # counted from the end, as a pass may skip earlier ones
     after_sigmoid: bool
-    shape: Shape  # of one sample's logits: (outputs, *grid)
+    shape: Shape  # of one sample's logits
+    axis: int = 1  # of the classes or variables, counting the batch axis
 
     def logits(self, output: Any, squashes: list[Squash]) -> Tensor:
         if self.squash is None:
@@ -50,14 +52,23 @@ class Readout:
 
 
 def is_detection(output: Any) -> bool:
-    """One mapping of boxes, labels and scores for each image, as torchvision's detectors return."""
+    """Whether this is a mapping of boxes, labels and scores for each image, as torchvision's detectors return."""
     return isinstance(output, list | tuple) and all(
         isinstance(found, Mapping) and {"boxes", "labels", "scores"} <= found.keys() for found in output or [None]
     )
 
 
-def find_readout(trace: Trace, input_grid: Shape, config: Config, messages: Messages) -> Readout:
-    path, scores = _choose_tensor(trace, config.output, messages)
+def find_readout(
+    trace: Trace, layout: Layout, config: Config, supervision: Supervision | None, messages: Messages
+) -> Readout:
+    """Finds the scores in the output, and the logits behind them unless the scores are plain values."""
+    family = family_of(config, supervision)
+    if supervision and supervision.scores_at is not None:
+        path, scores = _choose_tensor(trace, trees.dotted(supervision.scores_at), messages)
+    else:
+        path, scores = _choose_tensor(trace, config.output, messages)
+    if family in ("values", "unknown"):
+        return _value_readout(path, tuple(scores.shape[1:]), layout.grid(trace.input), layout)
     squash = _final_squash(scores, trace.squashes)
     if squash is not None:
         scores = _classes_second(trace.squashes[squash])
@@ -66,12 +77,17 @@ def find_readout(trace: Trace, input_grid: Shape, config: Config, messages: Mess
             "the model returns probabilities, and no final softmax is in sight, so the probabilities are explained. "
             "They can rise merely because other classes fall. Pass `forward=`, a function that returns logits."
         )
-    shape = tuple(scores.shape[1:])
+    elif family is None and isinstance(config.target, str) and config.task is None and _is_embedding(scores):
+        raise UnreadableOutputError("it is normalised, as an embedding is")
+    shape, input_grid = tuple(scores.shape[1:]), layout.grid(trace.input)
     if (sum(size > 1 for size in shape) <= 1 and len(shape) != len(input_grid) > 1) or scores[0].numel() == 1:
         shape = (scores[0].numel(),)
     elif len(shape) == len(input_grid) > 1:
         shape = (1, *shape)  # a mask without its channel axis
-    if len(shape) > 1 and not _is_mask(shape, input_grid, trace, declared=config.task == "segmentation"):
+    classes = supervision and supervision.classes
+    declared = config.task == "segmentation" or (layout.kind != "text" and (bool(classes) or family == "binary"))
+    is_mask = (declared or layout.kind != "text") and _is_mask(shape, input_grid, trace, declared)
+    if (len(shape) > 1 and not is_mask) or classes not in (None, shape[0]):
         raise UnreadableOutputError(
             f"it has shape (batch, {', '.join(map(str, scores.shape[1:]))}), "
             "which is neither one score for each class nor a mask over the input with its classes first"
@@ -79,8 +95,38 @@ def find_readout(trace: Trace, input_grid: Shape, config: Config, messages: Mess
     return Readout(path, squash, squash is not None and trace.squashes[squash].axis is None, shape)
 
 
+def family_of(config: Config, supervision: Supervision | None) -> Family | None:
+    """The kind of the step's loss, unless the user's `task` overrules it."""
+    if config.task is not None:
+        return "values" if config.task == "regression" else None
+    return supervision.family if supervision else None
+
+
+def _value_readout(path: Path, shape: Shape, input_grid: Shape, layout: Layout) -> Readout:
+    """Of several axes of values, the one of the variables stands where the input has its channels."""
+    if len(shape) == len(input_grid) > 1 or not shape:
+        shape = (1, *shape)
+    while len(shape) > len(input_grid) + 1 and shape[-1] == 1:
+        shape = shape[:-1]
+    if len(shape) == len(input_grid) + 1 and layout.channel_axis is not None and 1 not in (shape[0], shape[-1]):
+        return Readout(path, None, False, shape, layout.channel_axis)
+    first = shape[0] == 1 or (len(input_grid) > 1 and shape[-1] > 1)
+    return Readout(path, None, False, shape, 1 if first else len(shape))
+
+
+def _is_embedding(scores: Tensor) -> bool:
+    """Whether these are rows of length one, or come from a LayerNorm. No classifier ends in either."""
+    if scores.ndim != 2 or scores.shape[1] == 1:
+        return False
+    node = scores.grad_fn
+    while node is not None and operation_name(node) in _RESHAPING | {"Slice", "Mean", "Clone"}:
+        node = only_source(node)
+    has_length_one = bool(((scores.detach().float().norm(dim=1) - 1).abs() < 1e-5).all())
+    return has_length_one or (node is not None and "LayerNorm" in operation_name(node))
+
+
 def _is_mask(shape: Shape, input_grid: Shape, trace: Trace, declared: bool) -> bool:
-    """Counting axes is not enough: queries by classes, or steps by letters, are as many as an image has."""
+    """Whether the axes after the first lie over the input. Queries by classes have as many axes as an image."""
     channels, grid = shape[0], shape[1:]
     if len(grid) != len(input_grid):
         return False

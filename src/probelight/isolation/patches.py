@@ -1,26 +1,155 @@
 """Every change that we make to torch's own functions and global flags. Each lasts as long as its context."""
 
+import builtins
+import inspect
+import io
+import os
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial, wraps
+from types import FunctionType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.data._utils import worker
+
+_MISSING = object()
 
 
-def replaced(owner: Any, name: str, value: Any) -> AbstractContextManager[Any]:
-    """A context in which an attribute of an object, a class or a Python module has another value."""
-    return patch.object(owner, name, value)
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Gives an attribute of an object, a class or a Python module another value."""
+    original = vars(owner).get(name, _MISSING)
+    assign = partial(setattr, owner) if isinstance(owner, type) else vars(owner).__setitem__
+    assign(name, value)
+    try:
+        yield
+    finally:
+        if original is not _MISSING:
+            assign(name, original)
+        elif isinstance(owner, type):
+            delattr(owner, name)
+        else:
+            vars(owner).pop(name, None)
+
+
+@contextmanager
+def replaced_in_this_thread(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Replaces a function, except for the other threads."""
+    original, thread = getattr(owner, name), threading.get_ident()
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (function if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    with replaced(owner, name, either):
+        yield
+
+
+@contextmanager
+def without_file_writes() -> Iterator[None]:
+    """Sends what this thread writes to the files that it opens to the null device."""
+    real_open = builtins.open
+
+    def open_to_read(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        writes = set(mode) & set("wax+") and not isinstance(file, int) and not kwargs.get("opener")
+        return real_open(*((os.devnull, mode.replace("x", "w")) if writes else (file, mode)), *args, **kwargs)
+
+    with replaced_in_this_thread(builtins, "open", open_to_read), replaced_in_this_thread(io, "open", open_to_read):
+        yield
+
+
+def as_loader_worker(dataset: Any, seed: int) -> AbstractContextManager[Any]:
+    """Makes `get_worker_info` say that this process is a loader's only worker. For None, that it is no worker."""
+    info = None if dataset is None else worker.WorkerInfo(id=0, num_workers=1, seed=seed, dataset=dataset)
+    return replaced(worker, "_worker_info", info)
+
+
+class StepWatch:
+    """Shows a step's operations to `mode` and its module calls to `on_call`, and can get out of the way at any time.
+
+    `on_call(module, function, args, kwargs)` makes the call. `on_compiled` is called just before compiled code runs.
+    """
+
+    def __init__(self, mode: TorchFunctionMode, on_call: Callable[..., Any], on_compiled: Callable[[], None]) -> None:
+        self._mode, self._on_call, self._on_compiled = mode, on_call, on_compiled
+        self._patches: list[tuple[Any, str, Any]] = []
+        self._undo: ExitStack | None = None
+        self._depth = 0  # of the mode in torch's stack, where the step's own may come to lie above it
+
+    def start(self) -> None:
+        self._patches = [(nn.Module, "__call__", self._reporting(nn.Module.__call__))]
+        if frames := sys.modules.get("torch._dynamo.eval_frame"):
+            self._patches.append(
+                (frames, "_callback_from_stance", partial(self._entering, frames._callback_from_stance))
+            )
+        self._depth = torch._C._len_torch_function_stack()
+        self._install()
+
+    def follow_forward(self, model: nn.Module) -> None:
+        """Also reports direct calls of `forward`. Classes are patched, so that a copy of a module is not."""
+        kinds = {kind for part in model.modules() for kind in type(part).__mro__ if kind is not nn.Module}
+        with self.paused():
+            for kind in kinds:
+                if isinstance(forward := vars(kind).get("forward"), FunctionType):
+                    self._patches.append((kind, "forward", self._reporting(forward)))
+            if inspect.ismethod(own := vars(model).get("forward")):  # DDP leaves one there
+                self._patches.append((model, "forward", partial(self._reporting(own.__func__), own.__self__)))
+
+    def stop(self) -> None:
+        if self._undo is not None:
+            self._undo.close()
+        self._undo = None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        running = self._undo is not None
+        self.stop()
+        try:
+            yield
+        finally:
+            if running:
+                self._install()
+
+    def _install(self) -> None:
+        self._undo = ExitStack()
+        for patch in self._patches:
+            self._undo.enter_context(replaced(*patch))
+        _edit_mode_stack(lambda modes: [*modes[: self._depth], self._mode, *modes[self._depth :]])
+        self._undo.callback(_edit_mode_stack, lambda modes: [mode for mode in modes if mode is not self._mode])
+
+    def _reporting(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def report(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if self._undo is None:
+                return function(module, *args, **kwargs)
+            return self._on_call(module, function, args, kwargs)
+
+        return report
+
+    def _entering(self, callback_for: Callable[[Any], Any], callback: Any) -> Any:
+        """Dynamo asks for its callback at each entry into compiled code, and gets None where that runs eagerly."""
+        found = callback_for(callback)
+        if found is not None:
+            self._on_compiled()
+        return found
+
+
+def _edit_mode_stack(edit: Callable[[list[Any]], list[Any]]) -> None:
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for mode in edit(modes[::-1]):
+        torch._C._push_on_torch_function_stack(mode)
 
 
 @contextmanager
 def eager_execution() -> Iterator[None]:
-    """Compiled code would ignore our hooks, or compile again and use up the user's recompile budget."""
+    """Runs compiled code eagerly. It would ignore our hooks, or compile again and use up the recompile budget."""
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and the import takes seconds
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -29,14 +158,15 @@ def eager_execution() -> Iterator[None]:
 
 @contextmanager
 def without_checkpointing() -> Iterator[None]:
-    """A recomputed block hides its activations or runs without our hooks. Chunks bound the memory instead."""
+    """Turns activation checkpointing off: a recomputed block would run without our hooks. Chunks bound the memory."""
 
     def run_plainly(function: Any, _preserve_rng_state: bool, *args: Any) -> Any:
         return function(*args)
 
     with (
-        patch.object(CheckpointFunction, "apply", run_plainly),  # the reentrant kind
-        patch.multiple(saved_tensors_hooks, __enter__=lambda _: None, __exit__=lambda *_: None),  # the other kind
+        replaced_in_this_thread(CheckpointFunction, "apply", run_plainly),  # the reentrant kind
+        replaced_in_this_thread(saved_tensors_hooks, "__enter__", lambda _: None),  # the other kind
+        replaced_in_this_thread(saved_tensors_hooks, "__exit__", lambda *_: None),
     ):
         yield
 
@@ -58,6 +188,10 @@ def differentiable_kernels(module: nn.Module) -> Iterator[None]:
         yield
 
 
-def in_any_order() -> AbstractContextManager[Any]:
-    """Chunks repeat and mix the samples, so sequences come unsorted to a model that packs them."""
-    return patch.object(pack_padded_sequence, "__defaults__", (False, False))  # batch_first, enforce_sorted
+@contextmanager
+def in_any_order() -> Iterator[None]:
+    """Lets a model pack unsorted sequences, because chunks repeat and mix the samples."""
+    with ExitStack() as undo:
+        undo.callback(setattr, pack_padded_sequence, "__defaults__", pack_padded_sequence.__defaults__)
+        pack_padded_sequence.__defaults__ = (False, False)  # batch_first, enforce_sorted
+        yield

@@ -1,4 +1,4 @@
-"""Weights are too large to copy for every run. One is saved just before an operation writes to it, and put back."""
+"""Undoing writes to weights. They are too large to copy for every run, so each is saved just before its first write."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -14,8 +14,9 @@ from probelight.core import trees
 # Weights of up to this many bytes in all are saved at once, which costs less than watching every operation.
 SMALL = 2**20
 
-# These write to their first argument, or hand out its memory, though their names do not end in a single "_".
-_WRITERS = {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__", "numpy", "__array__"}
+# These write to their first argument, though their names do not end in a single "_".
+_WRITERS = {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__", "__ipow__"}
+_LENDERS = {"numpy", "__array__"}  # they hand out its memory
 
 
 @contextmanager
@@ -35,16 +36,16 @@ def restored_weights(held: list[Any]) -> Iterator[None]:
 
 
 class _Saver(TorchFunctionMode):
-    """Goes by memory, because `weight.data` is another tensor and has its own version counter."""
+    """Saves the weights that operations write to. It goes by memory, because `weight.data` is another tensor."""
 
     def __init__(self, weights: list[Tensor], undo: ExitStack) -> None:
         super().__init__()
-        self.unsaved = set(_memory_of(weights))
+        self.unsaved = _memories(weights)
         self.undo = undo
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if _writes_first(name) or kwargs.get("inplace"):
+        if writes_first(name) or name in _LENDERS or kwargs.get("inplace"):
             self.save(args[0] if args else kwargs)
         elif kwargs.get("out") is not None:
             self.save(kwargs["out"])
@@ -56,7 +57,7 @@ class _Saver(TorchFunctionMode):
 
     def save(self, written: Any) -> None:
         tensors = [written] if isinstance(written, Tensor) else trees.tensors(written).values()
-        for memory in self.unsaved.intersection(_memory_of(tensors)):
+        for memory in self.unsaved & _memories(tensors):
             self.unsaved.remove(memory)
             current = torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
             self.undo.callback(_put_back, current, current.clone())
@@ -68,13 +69,17 @@ def _put_back(current: Tensor, saved: Tensor) -> None:
 
 
 @cache
-def _writes_first(name: str) -> bool:
+def writes_first(name: str) -> bool:
+    """Whether the torch function of this name writes to its first argument."""
     name = name.partition(".")[0]  # `torch.ops.aten.add_.Tensor` is called "add_.Tensor"
     return name in _WRITERS or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
 
 
-def _memory_of(tensors: Iterable[Tensor]) -> Iterator[torch.UntypedStorage]:
-    """Sparse tensors have none of their own, and nor do wrappers such as a sharded weight."""
-    for tensor in tensors:
-        if torch._C._has_storage(tensor) and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
-            yield tensor.untyped_storage()
+def memory_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """The tensor's storage. Sparse and lazy tensors have none, and nor do wrappers such as a sharded weight."""
+    has_own = not nn.parameter.is_lazy(tensor) and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return tensor.untyped_storage() if has_own and torch._C._has_storage(tensor) else None
+
+
+def _memories(tensors: Iterable[Tensor]) -> set[torch.UntypedStorage]:
+    return {memory for memory in map(memory_of, tensors) if memory is not None}

@@ -2,18 +2,20 @@
 
 import os
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 from probelight.core.config import Config
 from probelight.core.messages import Messages
 from probelight.core.moment import Moment
 from probelight.data.probe import Probe
-from probelight.data.selection import is_indexable
+from probelight.data.samples import Form
 from probelight.isolation.context import is_unbuilt
 from probelight.lightning import internals
 from probelight.lightning.loop import TrainerLoop, has_validation
 from probelight.lightning.monitored_keys import Publisher
-from probelight.lightning.packages import Callback
+from probelight.lightning.observer import Observer
+from probelight.lightning.packages import PACKAGES, Callback
 from probelight.lightning.strategies import ranks_of, why_unsupported
 from probelight.monitor.monitor import Monitor
 from probelight.monitor.run import Analysis
@@ -23,9 +25,9 @@ from probelight.output.history.writing import HistoryWriter
 class MonitorCallback(Callback):
     """Runs before training, and in each validation or test.
 
-    A run comes right after a batch, because only there are the weights surely those that validation sees: weight
-    averaging swaps them at the epoch's start and end, before or after us. That is the first batch, or the last one
-    where samples have to be copied out of the batches.
+    The first step of a validation is recorded and checked against. The run comes right after its last batch, because
+    only there are the weights surely those that validation sees: weight averaging swaps them at the epoch's start and
+    end, before or after us.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class MonitorCallback(Callback):
         self._monitor = Monitor(analysis, probes, config, messages, history)
         self._publisher = Publisher(name, analysis.section, messages)
         self._enabled, self._due = True, False
+        self._observer: Observer | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         monitor = self._monitor
@@ -55,7 +58,7 @@ class MonitorCallback(Callback):
             return
         if stage == "fit" and not trainer.global_step:  # a checkpoint's state is loaded after this
             monitor.begin_training()
-        monitor.open(ranks_of(trainer), testing=stage == "test")
+        monitor.open(ranks_of(trainer), TrainerLoop.sampler_of, testing=stage == "test")
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._monitor.close()
@@ -88,17 +91,33 @@ class MonitorCallback(Callback):
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._due or (self._enabled and trainer.sanity_checking):
-            self._monitor.offer(TrainerLoop(trainer), batch, batch_idx == 0, dataloader_idx, self._due)
+        """The first of our callbacks watches the step for all of them."""
+        if self is _ours(trainer)[0] and (wishes := _wishes(trainer, dataloader_idx, batch_idx == 0)):
+            with next(iter(wishes)).faults.guard("Watching the step"):
+                step = TrainerLoop(trainer).step_of(pl_module, dataloader_idx) if "model" in wishes.values() else None
+                self._observer = Observer(pl_module, batch, step)
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._due and (internals.is_last_batch(trainer) or all(map(is_indexable, TrainerLoop(trainer).loaders(0)))):
+        observer, first = self._stop_observing(), batch_idx == 0
+        for monitor in _wishes(trainer, dataloader_idx, first) if observer else ():
+            with monitor.faults.guard("Watching the step"):
+                assert observer is not None
+                real = observer.real_step(trainer, batch, outputs, first, dataloader_idx, self._follows_editor(trainer))
+                monitor.observe(pl_module, TrainerLoop(trainer), dataloader_idx, real)
+        is_last = False
+        with self._monitor.faults.guard("Finding the last batch"):
+            is_last = self._due and internals.is_last_batch(trainer)
+        if is_last:
             self._run_if_due(trainer, pl_module)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._stop_observing()
         self._run_if_due(trainer, pl_module)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._stop_observing()
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
@@ -114,6 +133,19 @@ class MonitorCallback(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._monitor.load_state_dict(state_dict)
+
+    def _stop_observing(self) -> Observer | None:
+        observer, self._observer = self._observer, None
+        if observer is not None:
+            observer.close()
+        return observer
+
+    def _follows_editor(self, trainer: Any) -> bool:
+        """Whether a callback of the user's gets each batch before this one does."""
+        hook = "on_test_batch_start" if trainer.testing else "on_validation_batch_start"
+        earlier = takewhile(lambda callback: callback is not self, trainer.callbacks)
+        homes = (getattr(getattr(callback, hook), "__module__", "") for callback in earlier)
+        return any(not home.startswith(tuple(f"{package.__name__}." for package in PACKAGES)) for home in homes)
 
     def _take_turn(self, trainer: Any) -> bool:
         if not self._enabled or trainer.state.fn != "fit":
@@ -135,3 +167,14 @@ class MonitorCallback(Callback):
         scalars = self._monitor.run(module, TrainerLoop(trainer), moment)
         trainer.should_stop |= any(results.stop_training for results in self._monitor.results.values())
         return scalars
+
+
+def _ours(trainer: Any) -> list[MonitorCallback]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, MonitorCallback)]
+
+
+def _wishes(trainer: Any, loader: int, first: bool) -> dict[Monitor, Form]:
+    """The monitors that need something of this batch, and what. A sanity check serves the run before training."""
+    monitors = [one._monitor for one in _ours(trainer) if one._due or trainer.sanity_checking]
+    wishes = {monitor: monitor.wants(ranks_of(trainer), loader, first) for monitor in monitors}
+    return {monitor: form for monitor, form in wishes.items() if form}

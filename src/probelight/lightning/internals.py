@@ -37,6 +37,21 @@ def loaders(trainer: Any, validates: bool, isolation: AbstractContextManager[Any
     return [combined] if together else list(combined.flattened)
 
 
+def logged_values(trainer: Any, loader: int) -> dict[str, Any]:
+    """What the step logged for the first batch of this loader, which is all that has been accumulated."""
+    values = {}
+    for result in trainer._results.values():
+        meta = result.meta
+        if result.is_tensor and meta.fx.endswith("_step") and meta.dataloader_idx in (None, loader):
+            if meta.on_epoch:
+                values[meta.name] = (
+                    result.value / result.cumulated_batch_size if meta.is_mean_reduction else result.value
+                )
+            elif not meta.sync.should:
+                values[meta.name] = result.value
+    return values
+
+
 def unwrapped_sampler(sampler: Any) -> Any:
     """The user's own sampler, which Lightning wraps under DDP."""
     return sampler.dataset._sampler if is_a(sampler, "DistributedSamplerWrapper") else sampler

@@ -12,6 +12,7 @@ from probelight.core import trees
 from probelight.core.batch import Batch
 from probelight.core.libraries import defines, is_a
 from probelight.data.samples import Samples
+from probelight.inspection.step.dry_run import Step
 from probelight.isolation.context import isolated
 from probelight.isolation.state import restored_state
 from probelight.lightning import internals
@@ -21,23 +22,32 @@ from probelight.output.loggers.routing import Writer, writers_for
 
 
 class TrainerLoop(Loop):
+    """The Trainer in its present stage."""
+
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.datamodule = trainer, trainer.datamodule
         self.ranks = ranks_of(trainer)
         self.shows_progress = trainer.is_global_zero and getattr(trainer.progress_bar_callback, "is_enabled", False)
-        if trainer.testing:
-            self.step = "test_step"
-        elif trainer.state.fn == "validate" or has_validation(trainer):
-            self.step = "validation_step"
-        elif trainer.lightning_module.automatic_optimization:  # a step that runs its own optimizers cannot be tried
-            self.step = "training_step"
+        self.validates = trainer.state.fn != "fit" or has_validation(trainer)
+
+    def step_of(self, model: nn.Module, loader: int) -> Step | None:
+        trainer = self.trainer
+        name = "test_step" if trainer.testing else "validation_step" if self.validates else "training_step"
+        if name == "training_step" and not model.automatic_optimization:
+            return None  # a step that runs its own optimizers cannot be tried
+        groups = [group["params"] for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        optimized = set(chain.from_iterable(groups)) or set(model.parameters())
+        owners = [(part, weight) for part in model.modules() for weight in part.parameters(recurse=False)]
+        trained = {part for part, weight in owners if weight.requires_grad and weight in optimized}
+        return Step(model, name, loader, trained, trainer.precision_plugin.forward_context)
 
     def loaders(self, seed: int) -> list[Any]:
         isolation = self.isolated(self.trainer.lightning_module, seed)
         return internals.loaders(self.trainer, has_validation(self.trainer), isolation)
 
-    def sampler_of(self, loader: Any) -> Any:
-        return internals.unwrapped_sampler(super().sampler_of(loader))
+    @staticmethod
+    def sampler_of(loader: Any) -> Any:
+        return internals.unwrapped_sampler(Loop.sampler_of(loader))
 
     @contextmanager
     def isolated(self, model: nn.Module, seed: int) -> Iterator[None]:
@@ -51,7 +61,7 @@ class TrainerLoop(Loop):
 
     def as_step_gets_it(self, model: nn.Module, samples: Samples, loader: int) -> Batch:
         """A copy of the samples, after the conversion and the batch hooks that Lightning applies."""
-        if samples.transformed:
+        if samples.form != "loader":
             return super().as_step_gets_it(model, samples, loader)
         tree = self.trainer.precision_plugin.convert_input(trees.map_tensors(samples.batch.tree, torch.clone))
         tree = internals.before_batch_transfer(model, tree, loader)

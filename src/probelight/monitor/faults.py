@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from probelight.core.messages import ArgumentError, Messages, ProbelightError
-from probelight.execution.chunks import is_out_of_memory
+from probelight.core.messages import ArgumentError, Messages, ProbelightError, is_out_of_memory
 
 SEE_TRACEBACK = 'Pass `on_error="raise"` to see the traceback.'
 

@@ -8,6 +8,7 @@ from torch import nn
 from probelight.core import trees
 from probelight.core.batch import Batch
 from probelight.data.samples import Samples
+from probelight.inspection.step.dry_run import Step
 from probelight.isolation.context import device_of, isolated
 from probelight.monitor.ranks import Ranks
 from probelight.output.loggers.routing import Writer
@@ -17,15 +18,20 @@ class Loop:
     """A loop in one process that shows no step, loader or logger. A subclass stands for a framework's loop."""
 
     ranks = Ranks()
-    step: str | None = None  # the name of the model's method that handles a batch
     datamodule: Any = None
     shows_progress = False
+    validates = False  # it has batches that a probe can be copied from
+
+    def step_of(self, model: nn.Module, loader: int) -> Step | None:
+        """The model's method that handles a batch. It must be asked for outside isolation."""
+        return None
 
     def loaders(self, seed: int) -> list[Any]:
         """The loaders that probes are taken from."""
         return []
 
-    def sampler_of(self, loader: Any) -> Any:
+    @staticmethod
+    def sampler_of(loader: Any) -> Any:
         """The sampler that the user gave the loader, which the loop may have wrapped."""
         return getattr(getattr(loader, "batch_sampler", None), "sampler", None)
 
@@ -34,8 +40,8 @@ class Loop:
         return isolated(model, seed)
 
     def as_step_gets_it(self, model: nn.Module, samples: Samples, loader: int) -> Batch:
-        """A copy of the samples, on the model's device."""
-        tree = trees.map_tensors(samples.batch.tree, lambda tensor: tensor.to(device_of(model), copy=True))
+        """The samples on the model's device. On the CPU they are not copied."""
+        tree = trees.map_tensors(samples.batch.tree, lambda tensor: tensor.to(device_of(model)))
         return Batch.of(tree, samples.batch.size)
 
     def precision(self, model: nn.Module, batch: Batch) -> AbstractContextManager[Any]:

@@ -1,7 +1,7 @@
 """Runs an analysis again and again in a training: takes the samples, makes the run, and writes its results."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,16 +11,17 @@ from torch import nn
 from probelight.core.attribution import Attribution
 from probelight.core.batch import Batch
 from probelight.core.config import Config
-from probelight.core.messages import Messages
+from probelight.core.messages import Messages, ProbelightError
 from probelight.core.moment import Moment
 from probelight.core.results import Results, attributions_in
 from probelight.data.naming import given_naming
 from probelight.data.probe import Probe
-from probelight.data.samples import Request
+from probelight.data.samples import Form, Request, Samples
 from probelight.data.source import Source
 from probelight.execution.chunks import Chunker
 from probelight.monitor.faults import Faults
 from probelight.monitor.loop import Loop
+from probelight.monitor.observing import RealStep, StepCheck, check_real_step
 from probelight.monitor.probe_state import ProbeState
 from probelight.monitor.progress import showing_progress
 from probelight.monitor.ranks import Ranks
@@ -72,7 +73,7 @@ class Monitor:
         if self.history is not None:
             self.history.begin()
 
-    def open(self, ranks: Ranks, testing: bool = False) -> None:
+    def open(self, ranks: Ranks, sampler_of: Callable[[Any], Any], testing: bool = False) -> None:
         """Gets ready for a fit, a validation or a test."""
         self.close()
         self.messages.silent, self.faults.training_has_begun = ranks.rank != 0, False
@@ -82,7 +83,8 @@ class Monitor:
         for name, probe in self.probes.items():
             state = self._state(f"{self._prefix}/{name}".rstrip("/"))
             state.name, state.probe = name, probe
-            state.source = Source(Request(probe, analysis.background, config.label, config.seed, analysis.fresh))
+            request = Request(probe, analysis.background, config.label, config.seed, analysis.fresh)
+            state.source = Source(request, self.messages, sampler_of)
 
     def close(self) -> None:
         """Lets go of loaders, samples and the model."""
@@ -100,18 +102,33 @@ class Monitor:
                     "`Probe(indices=...)` to explain samples of your own or of the training set at each epoch's end."
                 )
 
-    def offer(self, loop: Loop, batch: Any, first: bool, loader: int, whole_validation: bool) -> None:
-        """Shows the probes a batch of a validation or test, before the step can edit it."""
-        for state, source in self._open_probes():
-            if loop.ranks.rank == 0 and state.probe.loader == loader:
-                with self.faults.guard("Taking the probe"):
-                    source.offer(loop.loaders(self.config.seed), batch, first, whole_validation)
+    def wants(self, ranks: Ranks, loader: int, first: bool) -> Form | None:
+        """What it needs of a batch of this loader, if anything: a copy ("step"), or a recording too ("model")."""
+        sources = [source for state, source in self._open_probes() if state.probe.loader == loader]
+        if not sources or not self._works_on(ranks):
+            return None
+        if first:
+            return "step" if self.config.forward else "model"
+        return min(filter(None, (source.wanted_form for source in sources)), default=None)
+
+    def observe(self, model: nn.Module, loop: Loop, loader: int, real: RealStep) -> None:
+        """Checks against the first step of a validation or test, and copies samples from any where it must."""
+        probes = [(state, source) for state, source in self._open_probes() if state.probe.loader == loader]
+        with self.schedule.charging(), torch.inference_mode(False):
+            for state, source in probes if self._works_on(loop.ranks) else ():
+                if real.first:
+                    state.check = StepCheck(None, "", refused=True)  # unless the check ends
+                    with self.faults.guard(f"The run{state.label}"):
+                        state.check = self._check(model, loop, source, real)
+                if loop.ranks.rank == 0 and not (state.check and state.check.refused):
+                    with self.faults.guard("Taking the probe"):
+                        self._offer(model, loop, state, source, real)
 
     def run(self, model: nn.Module, loop: Loop, moment: Moment) -> dict[str, float]:
         """Runs the analysis on every probe and writes the results. Returns the scalars, on every rank."""
         started, record, self.results = time.perf_counter(), Record(moment), {}
         progress = showing_progress(self.chunker, self.messages.speaker, loop.shows_progress)
-        with self.schedule.timing(), torch.inference_mode(False), progress:
+        with self.schedule.charging(ends_run=True), torch.inference_mode(False), progress:
             for run in self._runs(model, loop, moment):
                 if (results := run.results(self.analysis)) is not None:
                     self.results[run.state.name] = results
@@ -121,7 +138,7 @@ class Monitor:
             if self.chunker.ran_out:
                 self.faults.note("memory", RAN_OUT.format(self.chunker.size))
             if not record.is_empty or any(results.panels or results.texts for results in self.results.values()):
-                record.scalars[f"{self._prefix}/seconds"] = time.perf_counter() - started
+                record.scalars[f"{self._prefix}/seconds"] = time.perf_counter() - started + self.schedule.before_run
                 if loop.ranks.rank == 0:
                     self._write(loop, record)
             everyone = [heard for heard in loop.ranks.gather((record.scalars, self.faults.found)) if heard]
@@ -162,24 +179,59 @@ class Monitor:
     def _open_probes(self) -> list[tuple[ProbeState, Source]]:
         return [(state, state.source) for state in self._states.values() if state.source is not None]
 
+    def _works_on(self, ranks: Ranks) -> bool:
+        return self.analysis.splits or ranks.sharded or ranks.rank == 0
+
+    def _check(self, model: nn.Module, loop: Loop, source: Source, real: RealStep) -> StepCheck | None:
+        config, number = self.config, source.probe.loader
+
+        def transform(batch: Batch) -> Batch:
+            with loop.isolated(model, config.seed), loop.ranks.alone():
+                return loop.as_step_gets_it(model, Samples(batch, batch.size, None), number)
+
+        if loop.ranks.rank == 0:
+            loader = source.loader_among(loop.loaders(config.seed))
+            source.check(loader, self.schedule.validations, real.batch, transform, real.edited)
+        step = loop.step_of(model, number)
+        if step is None or config.forward is not None:
+            return None
+        # The other ranks cannot know where rank zero finds chosen samples, so those are collected in one process only.
+        can_collect = source.can_collect if loop.ranks.count == 1 else not source.probe.is_explicit
+        with loop.isolated(model, config.seed), loop.ranks.alone(), loop.precision(model, real.batch):
+            return check_real_step(step, real, self.analysis.wish(config), can_collect)
+
+    def _offer(self, model: nn.Module, loop: Loop, state: ProbeState, source: Source, real: RealStep) -> None:
+        checked = state.check and state.check.step
+        if checked and checked.way == "real steps":
+            source.collect_from_model()
+        source.offer(real.batch, "step", real.first, real.whole_validation)
+        if checked and real.recording and source.collects == "model" and (real.first or source.wanted_form):
+            with loop.isolated(model, self.config.seed), loop.ranks.alone(), torch.no_grad():
+                prepared = checked.prepared_in(real.recording)
+            source.keeps_order &= not checked.program.may_reorder
+            source.offer(prepared, "model", real.first, real.whole_validation)
+
     def _runs(self, model: nn.Module, loop: Loop, moment: Moment) -> Iterator[Run]:
         """A run for each probe that has samples. Rank zero takes those, and sends them to the ranks that need them."""
         ranks, number, loaders = loop.ranks, self.schedule.validations, []
         with self.faults.guard("Taking the probe"):
             loaders = loop.loaders(self.config.seed)
         for state, source in self._open_probes():
-            samples = None
-            if ranks.rank == 0:
-                with self.faults.guard("Taking the probe"):
-                    samples = source.read(loaders, loop.sampler_of, number)
+            samples = loader = None
+            with self.faults.guard("Taking the probe"):
+                loader = source.loader_among(loaders)
+                if ranks.rank == 0 and not (state.check and state.check.refused):
+                    samples = source.read(loader, number)
+                    if source.collects and not loop.validates:
+                        raise ProbelightError("The training set cannot be read by us. Pass `probe=Probe(batch=...)`.")
             if self.analysis.splits or ranks.sharded:
                 samples = ranks.from_first(samples, self.faults)
             else:
                 outline = ranks.from_first(samples and replace(samples, batch=Batch(None, 0, {})))
                 samples = samples or outline
             if samples:
-                loader = source.loader_among(loaders)
                 yield Run(model, samples, self.config, moment, number, loop, loader, state, self.chunker, self.faults)
+            state.check = None
 
     def _add(self, record: Record, results: Results, state: ProbeState) -> None:
         add_numbers(record, state.prefix, results)
@@ -199,7 +251,10 @@ class Monitor:
             card = about(self.messages.information, self.results.values())
             if card != self._card:
                 record.texts[f"{self._prefix}/about"] = self._card = card
-        for destination, write in loop.writers():
+        writers = []
+        with self.faults.guard("Finding the loggers"):
+            writers = loop.writers()
+        for destination, write in writers:
             with self.faults.guard(f"Writing to {destination}"):
                 write(record)
         if self.history is not None:

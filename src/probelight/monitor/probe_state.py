@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from probelight.data.probe import Probe
 from probelight.data.source import Source
-from probelight.inspection.step.call_path import CallPath
+from probelight.monitor.observing import StepCheck
 from probelight.output.timelines import Timelines
 
 
@@ -21,10 +21,11 @@ class ProbeState:
 
     # For one fit, validation or test.
     source: Source | None = None
+    check: StepCheck | None = None  # of the latest real step, until the run that it is for
 
     # For as long as the model stays the same.
     structure: list[tuple[str, type]] = field(default_factory=list)
-    call_path: CallPath | None = None
+    outline: tuple[Any, ...] | None = None  # of the step
     plan: Any = None  # the analysis's own
 
     # For as long as the samples stay the same.
@@ -41,8 +42,12 @@ class ProbeState:
         """Notices swapped layers, as in quantisation and growing models."""
         structure = [(name, type(part)) for name, part in model.named_modules()]
         if structure != self.structure:
-            self.structure = structure
-            self.forget_model()
+            self.structure, self.plan = structure, None
+
+    def follow_step(self, outline: tuple[Any, ...] | None) -> None:
+        """Notices a step that computes other scores than at the last run."""
+        if outline != self.outline:
+            self.outline, self.plan = outline, None
 
     def follow_samples(self, fingerprint: str) -> bool:
         """Notices other samples than the last run's, and says whether it did."""
@@ -53,7 +58,7 @@ class ProbeState:
         return changed
 
     def forget_model(self) -> None:
-        self.call_path = self.plan = None
+        self.check = self.plan = self.outline = None
 
     def forget_samples(self) -> None:
         self.fingerprint, self.previous, self.timelines, self.plan = None, {}, Timelines(), None

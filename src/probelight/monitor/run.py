@@ -1,26 +1,33 @@
 """One run on one probe: from a model and samples to plain results."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from probelight.core.batch import Batch
 from probelight.core.config import Config
-from probelight.core.messages import Messages
+from probelight.core.messages import Messages, ProbelightError
 from probelight.core.moment import Moment
 from probelight.core.naming import Naming
 from probelight.core.results import Results
+from probelight.data.class_names import Classes
 from probelight.data.naming import completed_naming, given_naming
 from probelight.data.samples import Samples
 from probelight.execution.chunks import Chunker
 from probelight.execution.passes import Passes
 from probelight.execution.plan import Plan
 from probelight.inspection.call import Call
-from probelight.inspection.step.call_path import by_signature, find_call_path
+from probelight.inspection.step.checking import Wish
+from probelight.inspection.step.dry_run import Step
+from probelight.inspection.step.program import PASS_FORWARD
+from probelight.inspection.step.signature import by_signature
 from probelight.monitor.faults import Faults
 from probelight.monitor.loop import Loop
+from probelight.monitor.observing import OWN_FORWARD, UNCHECKED, StepCheck, check_dry_run
 from probelight.monitor.probe_state import ProbeState
+from probelight.objectives.objective import MADE_BY_STEP
 
 Part = TypeVar("Part")
 
@@ -36,6 +43,10 @@ class Analysis(Generic[Part]):
 
     def check(self, model: nn.Module) -> None:
         """Raises for an argument that the model alone, without any data, shows to be wrong."""
+
+    def wish(self, config: Config) -> Wish:
+        """What it needs of the step."""
+        return Wish(config.output, whole_output=callable(config.target))
 
     def measure(self, run: "Run", call: Call) -> Part:
         """Makes this rank's passes, in isolation. `call` holds the probe and then the background."""
@@ -82,45 +93,75 @@ class Run:
         split = analysis.splits and not ranks.sharded
         if split or ranks.sharded or ranks.rank == 0:
             with self.faults.guard(f"The run{state.label}"):
-                own.append(self._measure_in_isolation(analysis))
+                own = self._measure_in_isolation(analysis)
         gathered = ranks.gather(own, self.faults)[: None if split else 1] if analysis.gathers else [own]
+        check, state.check = state.check, None
         if not all(gathered):
             state.forget_model()
             return None
         with self.faults.guard(f"Reporting{state.label}"):
-            return analysis.conclude(self, [parts[0] for parts in gathered if parts])
+            results = analysis.conclude(self, [parts[0] for parts in gathered if parts])
+            return replace(results, check=check.text if check else UNCHECKED)
         return None
 
-    def naming(self) -> Naming:
-        """The user's names, and else those found in the data set and the model."""
-        return completed_naming(given_naming(self.config), self.loader, self.model, self.loop.datamodule)
+    def naming(
+        self, plan: Plan | None = None, labels: Tensor | None = None, index: Sequence[int] | None = None
+    ) -> Naming:
+        """The user's names, and else those that are found. Class names need the plan, and are held against `labels`."""
+        classes = None
+        if plan is not None and (task := plan.objective.task) is not None:
+            relabelled = plan.objective.label_path == MADE_BY_STEP
+            classes = Classes(task.classes, self.model.get_submodule(plan.head), labels, index, relabelled)
+        return completed_naming(given_naming(self.config), self.loader, self.model, self.loop.datamodule, classes)
 
     def passes(self, call: Call, plan: Plan, seed: int) -> Passes:
         """The passes over all the samples of `call`, on this rank."""
         return Passes(call, plan, self.chunker, seed, self.messages)
 
-    def _measure_in_isolation(self, analysis: Analysis[Part]) -> Part:
-        loop, ranks = self.loop, self.loop.ranks
+    def _measure_in_isolation(self, analysis: Analysis[Part]) -> list[Part]:
+        """This rank's part, in a list that is empty if there is none."""
+        loop, ranks, state = self.loop, self.loop.ranks, self.state
+        step = loop.step_of(self.model, state.probe.loader)
         with loop.isolated(self.model, self.config.seed):
             with ranks.alone():
-                batch = loop.as_step_gets_it(self.model, self.samples, self.state.probe.loader)
+                batch = loop.as_step_gets_it(self.model, self.samples, state.probe.loader)
             with loop.precision(self.model, batch):
                 with ranks.alone():
-                    call = self._call(batch)
-                    if ranks.count > 1:  # at every run, because a model may begin to talk after a warm-up
+                    call = self._call(step, batch, analysis.wish(self.config))
+                    if call is not None and ranks.count > 1:  # at every run: a model may begin to talk after a warm-up
                         call.function(call.arguments.take([0, 0]).tree)
+                if call is None:
+                    return []
                 self._notice_change(call, analysis.fresh)
-                return analysis.measure(self, call)
+                return [analysis.measure(self, call)]
 
-    def _call(self, batch: Batch) -> Call:
-        state = self.state
+    def _call(self, step: Step | None, batch: Batch, wish: Wish) -> Call | None:
+        """The model bound to the samples. None where the check has failed, or must wait for a real step."""
+        state, messages = self.state, self.messages
         state.follow_model(self.model)
         if self.config.forward is not None:
+            state.check = StepCheck(None, OWN_FORWARD)
             return Call.through(self.model, self.config.forward, batch)
-        if state.call_path is None:  # looked for again at each run: the step may need what validation sets up
-            state.call_path = find_call_path(self.model, self.loop.step, batch, state.probe.loader, self.messages)
-            state.plan = None
-        return (state.call_path or by_signature)(self.model, batch)
+        if state.check is None:
+            try:
+                state.check = StepCheck(None, UNCHECKED) if step is None else check_dry_run(step, batch, wish)
+            except ProbelightError as error:
+                if step is None or step.name != "validation_step" or self.moment.stage != "before":
+                    raise
+                messages.inform(f"there is no run before training, because it needs a real step. {error}")
+                return None
+        if state.check.refused:
+            return None
+        checked = state.check.step
+        state.follow_step(checked.outline if checked else None)
+        if checked is None:
+            messages.inform(f"no step shows how the model is called, so it gets the batch as it is. {PASS_FORWARD}")
+            return by_signature(self.model, batch)
+        for remark in checked.remarks:
+            messages.inform(remark)
+        if checked.doubt:
+            messages.warn(checked.doubt)
+        return checked.call(batch, prepared=self.samples.form == "model")
 
     def _notice_change(self, call: Call, fresh: bool) -> None:
         size = sum(tensor.shape[1:].numel() for tensor in call.arguments.tensors.values())

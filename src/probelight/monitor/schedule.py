@@ -15,6 +15,7 @@ class Schedule:
     def __init__(self, config: Config, messages: Messages) -> None:
         self.config, self.messages = config, messages
         self.validations = 0
+        self.before_run = 0.0  # seconds spent on the next run so far
         self._began = self._spent = self._last_cost = 0.0
 
     def start_clock(self) -> None:
@@ -26,12 +27,14 @@ class Schedule:
         return (self.validations - 1) % self.config.every_n_validations == 0 and self._fits_budget(ranks)
 
     @contextmanager
-    def timing(self) -> Iterator[None]:
-        """Charges the block to the budget."""
+    def charging(self, ends_run: bool = False) -> Iterator[None]:
+        """Charges the block to the budget. A run's cost includes the checks and the reading that came before it."""
         started = time.perf_counter()
         yield
-        self._last_cost = time.perf_counter() - started
-        self._spent += self._last_cost
+        cost = time.perf_counter() - started
+        self._spent, self.before_run = self._spent + cost, self.before_run + cost
+        if ends_run:
+            self._last_cost, self.before_run = self.before_run, 0.0
 
     def _fits_budget(self, ranks: Ranks) -> bool:
         budget = self.config.time_budget

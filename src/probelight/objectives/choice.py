@@ -7,17 +7,18 @@ from torch import Tensor
 
 from probelight.core import trees
 from probelight.core.config import Config
-from probelight.core.layout import Shape
+from probelight.core.layout import Layout
 from probelight.core.messages import ArgumentError, Messages
 from probelight.core.trees import Path
-from probelight.inspection.call import Call
-from probelight.inspection.labels import label_fields
-from probelight.inspection.outputs import Readout, UnreadableOutputError, find_readout, is_detection
+from probelight.inspection.call import Call, Family
+from probelight.inspection.labels import label_fields, same_numbers
+from probelight.inspection.outputs import Readout, UnreadableOutputError, family_of, find_readout, is_detection
 from probelight.inspection.trace import Trace
 from probelight.objectives.classification import Binary, Multiclass, Multilabel
 from probelight.objectives.detection import Detection
+from probelight.objectives.embedding import EmbeddingTask
 from probelight.objectives.objective import MADE_BY_STEP, Objective
-from probelight.objectives.regression import Regression
+from probelight.objectives.regression import RawOutput, Regression
 from probelight.objectives.segmentation import Segmentation
 from probelight.objectives.task import Task
 
@@ -25,75 +26,87 @@ TASKS = {task.name: task for task in (Multiclass, Binary, Multilabel, Regression
 
 
 def find_objective(
-    call: Call, input_path: Path, grid: Shape, trace: Trace, config: Config, messages: Messages
+    call: Call, input_path: Path, layout: Layout, trace: Trace, config: Config, messages: Messages
 ) -> Objective:
+    """The step's loss gives the task and the labels. Without one, the shapes of the output and the batch do."""
     target: Any = config.target
+    family, readout = family_of(config, call.supervision), None
     tasks: list[Task]
     if is_detection(trace.output):
-        readout, tasks = None, [Detection(())]
+        tasks = [Detection(())]
+    elif family == "embeddings":
+        tasks = [EmbeddingTask(())]
     else:
         try:
             # A function may pick any output, so doubts about ours would only be noise.
-            readout = find_readout(trace, grid, config, Messages(silent=True) if callable(target) else messages)
+            doubts = Messages(silent=True) if callable(target) else messages
+            readout = find_readout(trace, layout, config, call.supervision, doubts)
         except UnreadableOutputError:
             if not callable(target):
                 raise
             return Objective(None, None, None, target)
-        tasks = _possible_tasks(readout, config)
+        tasks = _possible_tasks(readout, family, config)
 
-    explained = call.arguments.fields[input_path]
-    candidates = label_fields(call.batch, config.label, lambda x: x is not explained and not call.is_passed(x))
-    known = (
-        {MADE_BY_STEP: call.labels}
-        if call.labels is not None
-        else {p: x for p, x in call.batch.tensors.items() if p == call.label_path}
-    )
-    if config.label is None and any(task.fits(labels) for task in tasks for labels in known.values()):
-        candidates = known
+    candidates, from_step = _label_candidates(call, input_path, tasks, family, config)
     task, label_path = _match_labels(tasks, candidates, config, messages)
-    if (
-        isinstance(task, Segmentation)
-        and label_path is None
-        and task.shape == trace.input.shape[1:]
-        and target == "auto"
-    ):
+    reconstructs = isinstance(task, Segmentation) and task.shape == trace.input.shape[1:]
+    if reconstructs and family is None and label_path is None and isinstance(target, str) and target == "auto":
         messages.warn(
             "the output is shaped like the input and there are no masks, and it is read as a segmentation. For a "
-            "reconstruction, pass `target=`, a function (output, batch) -> one score per sample."
+            'reconstruction, pass `task="regression"`, or `target=`, a function (output, batch) -> scores.'
         )
     if label_path is None and config.label is not None:
         raise ArgumentError(f"`label={config.label!r}` does not have the form of {task.name} labels. Pass `task=`.")
     if label_path is None and isinstance(target, str) and target == "label":
         raise ArgumentError('`target="label"` needs labels, and the batch has none. Name them with `label=`.')
     if isinstance(target, int | Tensor):
-        return Objective(task, readout, label_path, _checked_classes(target, task, call.size))
-    return Objective(task, readout, label_path, target)
+        target = _checked_classes(target, task, call.size)
+    return Objective(task, readout, label_path, target, from_step)
 
 
-def _possible_tasks(readout: Readout, config: Config) -> list[Task]:
-    """The tasks that logits of this shape can solve, the likeliest first."""
+def _possible_tasks(readout: Readout, family: Family | None, config: Config) -> list[Task]:
+    """The tasks that this output can solve under this kind of loss, the likeliest first."""
     shape = readout.shape
+    asks_for_class = isinstance(config.target, int | Tensor) or config.target == "predicted"
     kinds: list[type[Task]]
     if len(shape) > 1:
-        kinds = [Segmentation]
+        kinds = [Segmentation, Regression] if family == "binary" or config.task else [Segmentation]
     elif shape[0] > 1:
-        kinds = [Multilabel, Multiclass, Regression] if readout.after_sigmoid else [Multiclass, Multilabel, Regression]
-    elif readout.after_sigmoid or isinstance(config.target, int | Tensor) or config.target == "predicted":
-        kinds = [Binary, Regression]
+        several = readout.after_sigmoid or family == "binary"
+        kinds = [Multilabel, Multiclass, Regression] if several else [Multiclass, Multilabel, Regression]
     else:
-        kinds = [Regression, Binary]
+        kinds = [Binary, Regression] if readout.after_sigmoid or asks_for_class or family else [Regression, Binary]
     if config.task is not None:
         if TASKS[config.task] not in kinds:
             fitting = " or ".join(repr(kind.name) for kind in kinds)
             raise ArgumentError(f"`task={config.task!r}` does not fit outputs of shape {shape}. Pass {fitting}.")
         kinds = [TASKS[config.task]]
-    return [kind(shape) for kind in kinds]
+    elif family in ("values", "unknown"):
+        kinds = [Regression if family == "values" else RawOutput]
+    elif family is not None and len(shape) == 1:
+        kinds = kinds[:1] if family == "binary" else kinds[:-1]
+    return [kind(shape, readout.axis) for kind in kinds]
+
+
+def _label_candidates(
+    call: Call, input_path: Path, tasks: list[Task], family: Family | None, config: Config
+) -> tuple[dict[Path, Tensor], bool]:
+    """The tensors that may be the labels, and whether they are those of the step."""
+    labels = call.labels
+    if config.label is None:
+        if labels is not None and any(task.fits(labels) for task in tasks):
+            same = (path for path, field in call.batch.tensors.items() if same_numbers(labels, field))
+            return {next(same, MADE_BY_STEP): labels}, True
+        if (call.supervision and call.supervision.knows_labels) or family in ("values", "unknown"):
+            return {}, False
+    explained = call.arguments.fields[input_path]
+    return label_fields(call.batch, config.label, lambda x: x is not explained and not call.is_passed(x)), False
 
 
 def _match_labels(
     tasks: list[Task], candidates: dict[Path, Tensor], config: Config, messages: Messages
 ) -> tuple[Task, Path | None]:
-    """The labels settle the task where the output's shape leaves it open."""
+    """The first task that some candidate fits as its labels, and that candidate."""
     out_of_range = None
     for task in sorted(tasks, key=lambda task: isinstance(task, Regression)):  # any numbers fit a regression
         fitting = [path for path, labels in candidates.items() if task.fits(labels)]
@@ -104,8 +117,8 @@ def _match_labels(
             out_of_range = out_of_range or (task, fitting[0])
         if len(usable) > 1:
             usable.sort(key=lambda path: len(candidates[path].unique()))  # ids never repeat; classes do
-            names = " and ".join(map(trees.dotted, usable))
-            messages.warn(f"batch fields {names} could be the labels. The first is used; choose with `label=`.")
+            listed = " and ".join(map(trees.dotted, usable))
+            messages.warn(f"batch fields {listed} could be the labels. The first is used; choose with `label=`.")
         if usable:
             return task, usable[0]
     if out_of_range and isinstance(config.target, str) and config.target != "predicted":
@@ -128,7 +141,7 @@ def _largest_class(task: Task, labels: Tensor) -> int:
 
 
 def _checked_classes(target: int | Tensor, task: Task, size: int) -> Tensor:
-    """Checked on the host: on a GPU, an index out of range would ruin the process."""
+    """A class for each sample. It is checked on the host: on a GPU, an index out of range would ruin the process."""
     classes = torch.as_tensor(target).detach().cpu().flatten()
     if len(classes) not in (1, size) or bool((classes != classes.long()).any()):
         raise ArgumentError(f"`target` must hold one class, or one for each of the {size} samples, as whole numbers.")

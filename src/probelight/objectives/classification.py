@@ -10,6 +10,8 @@ from probelight.objectives.task import Chooser, Task, are_whole
 
 
 class Multiclass(Task):
+    """One of several classes, with a logit for each."""
+
     name = "multiclass"
 
     def fits(self, labels: Tensor) -> bool:
@@ -51,7 +53,7 @@ class Multiclass(Task):
 
 
 class Binary(Multiclass):
-    """One logit. It is the score of class 1, and its negative is the score of class 0."""
+    """Two classes with one logit. It is the score of class 1, and its negative is the score of class 0."""
 
     name = "binary"
 
@@ -76,7 +78,7 @@ class Binary(Multiclass):
 
 
 class Multilabel(Multiclass):
-    """A sample's first true label stands for it, so the class explained stays the same from epoch to epoch."""
+    """Any number of classes. A sample's first true one stands for it, so it is the same in every epoch."""
 
     name = "multilabel"
 

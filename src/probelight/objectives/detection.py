@@ -17,12 +17,16 @@ class Detection(Task):
     """
 
     name = "detection"
-    dense = multiscale = True
+    multiscale = True
     score_name = "best detection's score"
 
     @property
     def classes(self) -> None:
         return None
+
+    @property
+    def dense(self) -> bool:
+        return True
 
     def fits(self, labels: Tensor) -> bool:
         return False

@@ -19,7 +19,7 @@ from probelight.inspection.outputs import Readout
 from probelight.objectives.regression import Regression
 from probelight.objectives.task import Task
 
-MADE_BY_STEP: Path = ("made by the step",)  # stands for a path in the batch
+MADE_BY_STEP: Path = ("made by the step",)  # in the place of a field's path, for labels that equal no field
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Objective:
     readout: Readout | None
     label_path: Path | None
     target: str | Tensor | Callable[[Any, Any], Tensor]  # a tensor holds a class for each sample of the probe
+    labels_from_step: bool = False  # they are the call's `labels`
 
     @property
     def linear_in_logits(self) -> bool:
@@ -38,10 +39,10 @@ class Objective:
 
     @torch.no_grad()
     def read(self, output: Any, squashes: list[Squash], call: Call, samples: list[int], positions: Tensor) -> Outcome:
-        """`output` is that of the `samples` of `call`, which stand at `positions` in the probe."""
+        """The outcome of an output for the `samples` of `call`, which stand at `positions` in the probe."""
         if self.task is None:
             return Outcome()
-        labels = call.labels if self.label_path == MADE_BY_STEP else call.batch.tensors.get(self.label_path or ())
+        labels = call.labels if self.labels_from_step else call.batch.tensors.get(self.label_path or ())
         labels = None if labels is None or self.label_path is None else select(labels, samples).to(positions.device)
         outcome = self.task.read(self.logits(output, squashes), labels, partial(self._choose, positions))
         return (replace(outcome, target=None, probability=None) if callable(self.target) else outcome).apply(
@@ -64,9 +65,11 @@ class Objective:
             return "the value of the `target` function"
         whose = "the given class" if isinstance(self.target, Tensor) else "the predicted class"
         if self.label_path is not None and isinstance(self.target, str) and self.target != "predicted":
-            whose = f"the label (batch field {trees.dotted(self.label_path)})"
+            field = "" if self.label_path == MADE_BY_STEP else "batch field "
+            whose = f"the label ({field}{trees.dotted(self.label_path)})"
         if isinstance(self.task, Regression):
             whose = "the given output" if isinstance(self.target, Tensor) else "the first output"
+            whose += ", summed over its positions" * (len(self.task.shape) > 1)
         return f"the {self.task.score_name}, for {whose}; task: {self.task.name}"
 
     def logits(self, output: Any, squashes: list[Squash]) -> Any:

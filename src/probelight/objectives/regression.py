@@ -1,27 +1,59 @@
-"""Tasks whose answer is a number."""
+"""Tasks whose answer is a number, or a grid or series of numbers."""
+
+import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from probelight.core.outcome import Outcome
+from probelight.core.rows import widened
 from probelight.objectives.task import Chooser, Task
 
 
+@dataclass(frozen=True)
 class Regression(Task):
-    """`target` picks one of several outputs, by default the first. Label and prediction are that output's values."""
+    """`target` picks one of several variables, by default the first. On a grid, the score is that variable's sum.
+
+    The label and the prediction are its mean.
+    """
 
     name = "regression"
     score_name = "value"
 
+    @property
+    def classes(self) -> int:
+        return self.shape[self.axis - 1]
+
+    @property
+    def dense(self) -> bool:
+        return len(self.shape) > 2
+
     def fits(self, labels: Tensor) -> bool:
-        return labels[0].numel() == self.shape[0]
+        return labels[0].numel() == math.prod(self.shape)
 
     def read(self, logits: Tensor, labels: Tensor | None, choose: Chooser) -> Outcome:
-        output = Outcome(choose(None, logits.new_zeros(len(logits), dtype=torch.long)))
-        label = None if labels is None else self.score(labels.reshape(logits.shape).float(), output)
-        prediction = self.score(logits.float(), output)
-        loss = None if label is None else (label - prediction).abs()
-        return Outcome(output.target if self.shape[0] > 1 else None, label, prediction, loss=loss)
+        variable = choose(None, logits.new_zeros(len(logits), dtype=torch.long))
+        predicted, label, loss = self._of(logits.float(), variable), None, None
+        if labels is not None:
+            true = self._of(labels.reshape(logits.shape).float(), variable)
+            label, loss = true.nanmean(1), (true - predicted).abs().nanmean(1)
+        return Outcome(variable if self.classes > 1 else None, label, predicted.mean(1), loss=loss)
 
     def score(self, logits: Tensor, outcome: Outcome) -> Tensor:
-        return logits[:, 0] if outcome.target is None else super().score(logits, outcome)
+        return widened(self._of(logits, outcome.target)).sum(1)
+
+    def _of(self, values: Tensor, variable: Tensor | None) -> Tensor:
+        """`(batch, positions)`"""
+        values = values.movedim(self.axis, 1).reshape(len(values), self.classes, -1)
+        return values[:, 0] if variable is None else values[torch.arange(len(values), device=values.device), variable]
+
+
+class RawOutput(Regression):
+    """The output as it is, for a loss that we do not know. Integer labels may be classes, and are not shown."""
+
+    name = "unknown (the step's loss is not one that we know; pass `task=` if it is a classifier's)"
+    score_name = "raw output"
+
+    def fits(self, labels: Tensor) -> bool:
+        return labels.is_floating_point() and super().fits(labels)

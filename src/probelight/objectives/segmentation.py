@@ -10,18 +10,21 @@ from probelight.objectives.task import Chooser, Task, are_whole
 
 
 class Segmentation(Task):
-    """The score is a class's logit summed over its region: the labelled one, else the predicted one, else everywhere.
+    """A class for each position. The score is a class's logit, summed over its labelled or else predicted region.
 
     A mask stands for its most frequent class other than 0, the background. One channel is read as in `Binary`.
     """
 
     name = "segmentation"
-    dense = True
     score_name = "logit, summed over its region"
 
     @property
     def classes(self) -> int:
         return max(self.shape[0], 2)
+
+    @property
+    def dense(self) -> bool:
+        return True
 
     def fits(self, labels: Tensor) -> bool:
         with_channels = labels.ndim == len(self.shape) + 1 and labels.shape[1] in (1, self.shape[0])

@@ -18,15 +18,20 @@ class Task:
     """A meaning of the output. It gives the prediction, the class to explain and that class's score."""
 
     shape: Shape  # of one sample's logits
+    axis: int = 1  # of the classes or variables, counting the batch axis
 
     name: ClassVar[str]
     score_name: ClassVar[str] = "logit"
-    dense: ClassVar[bool] = False  # the prediction lies on a grid
     multiscale: ClassVar[bool] = False  # there is a head for each scale
 
     @property
     def classes(self) -> int | None:
         return self.shape[0]
+
+    @property
+    def dense(self) -> bool:
+        """Whether the prediction lies on a grid."""
+        return False
 
     def fits(self, labels: Tensor) -> bool:
         """Whether a field of the batch has the form of this task's labels."""

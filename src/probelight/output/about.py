@@ -1,6 +1,6 @@
 """The text card that says what was chosen automatically, and how to read the panels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from probelight.core.results import Results
 
@@ -14,13 +14,16 @@ Each map has its own scale. A red caption is a mistake.
 - empty_fraction, nonfinite_fraction: maps that show nothing, and are left out of the other numbers."""
 
 
-def about(information: Sequence[str], results: Iterable[Results]) -> str:
-    lines = ["Chosen automatically", *(f"- {text}" for text in information), "", HOW_TO_READ]
+def about(information: Sequence[str], results: Collection[Results]) -> str:
+    lines = ["Check against the real step", *dict.fromkeys(f"- {found.check}" for found in results), ""]
+    lines += ["Chosen automatically", *(f"- {text}" for text in information), "", HOW_TO_READ]
     # Here the dashboard's own fonts show the names, also those for which the training machine has no font.
     classes = {
         number: annotated.naming.classes[number]
         for annotated in (found.samples for found in results)
-        if annotated is not None and annotated.outcome.label is not None
+        if annotated is not None
+        and annotated.outcome.label is not None
+        and not annotated.outcome.label.is_floating_point()
         for number in sorted(annotated.outcome.label.tolist())
         if number in annotated.naming.classes
     }

@@ -1,1 +1,1 @@
-"""How the user's step gets from a batch to its scores."""
+"""What the user's step really does: it is recorded, its loss is found, and the way there is replayed and checked."""

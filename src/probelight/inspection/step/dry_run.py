@@ -1,98 +1,101 @@
-"""Runs the start of the user's own step, to see what the model really gets. The step is stopped once that is known."""
+"""Running the user's step ourselves, in isolation, where no real one can be recorded."""
 
 import inspect
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torchmetrics import Metric
 
-from probelight.inspection import names
+from probelight.core import trees
+from probelight.core.batch import Batch
+from probelight.core.messages import ProbelightError
+from probelight.inspection.step.losses import FAMILIES, Stop
+from probelight.inspection.step.program import PASS_FORWARD
+from probelight.inspection.step.recorder import StepRecorder
+from probelight.inspection.step.recording import Event, Recording
+from probelight.isolation.patches import replaced, without_file_writes
 
-# Many steps log pictures for batch 0.
-BATCH_INDEX = 1
-
-
-class Stop(BaseException):
-    """Not an Exception, so that an `except Exception` in the user's step lets it through."""
-
-
-@dataclass
-class Invocation:
-    """A call that the step itself makes to the module or a part of it."""
-
-    callee: nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    output: Any = None
-    finished: bool = False
+BATCH_INDEX = 1  # many steps log pictures for batch 0
 
 
-@dataclass
-class DryRun:
-    """`on_entry` and `on_exit` see each invocation of one of `parts`, and may raise `Stop`."""
+@dataclass(frozen=True)
+class Step:
+    """The model's method that handles a batch of one loader. `precision` is the context that the loop runs it in."""
 
-    parts: Iterable[nn.Module]
-    on_entry: Callable[["DryRun"], None] = lambda _: None
-    on_exit: Callable[["DryRun"], None] = lambda _: None
-    invocations: list[Invocation] = field(default_factory=list)
-    depth: int = 0
+    model: Any
+    name: str
+    loader: int = 0
+    trained: Collection[nn.Module] = ()
+    precision: Callable[[], AbstractContextManager[Any]] = nullcontext
 
-    def run(self, step: Callable[..., Any], batch: Any, loader: int) -> list[Invocation]:
-        parameters = inspect.signature(step).parameters
-        extra = [BATCH_INDEX, loader][
-            : sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters.values()) - 1
-        ]
-        with ExitStack() as stack, suppress(Stop):
-            for part in self.parts:
-                # A step may call `part(x)`, which runs hooks, or `part.forward(x)`, which does not.
-                stack.callback(_restore_forward, part, vars(part).get("forward"))
-                vars(part)["forward"] = partial(self._forward, part, part.forward)
-                if not isinstance(part, torch.jit.ScriptModule):
-                    stack.enter_context(part.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True))
-                    stack.enter_context(part.register_forward_hook(lambda _, __, output: self._exit(output)))
-            step(iter([(batch, BATCH_INDEX, loader)]) if "dataloader_iter" in parameters else batch, *extra)
-        return self.invocations
+    def run(self, tree: Any, log: Callable[[Mapping[str, Any]], None] = lambda _: None) -> Any:
+        """Runs the step without letting it write to files, or reach the optimizers or other ranks."""
+        method = getattr(self.model, self.name)
+        parameters = inspect.signature(method).parameters
+        positional = sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters.values())
+        first = iter([(tree, BATCH_INDEX, self.loader)]) if "dataloader_iter" in parameters else tree
+        stand_ins = dict.fromkeys(("optimizers", "lr_schedulers", "all_gather"), _stop) | {
+            "log": lambda name, value, *_, **__: log({name: value}),
+            "log_dict": lambda dictionary, *_, **__: log(dictionary),
+        }
+        with ExitStack() as undo:
+            undo.enter_context(without_file_writes())
+            for name in filter(partial(hasattr, self.model), stand_ins):
+                undo.enter_context(replaced(self.model, name, stand_ins[name]))
+            return method(first, *[BATCH_INDEX, self.loader][: positional - 1])
 
-    def _forward(self, part: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._enter(part, args, kwargs)
-        return self._exit(forward(*args, **kwargs))
+    @torch.no_grad()
+    def record(self, batch: Batch, until_logged: bool = False) -> tuple[Recording, dict[str, Any]]:
+        """Records as little of the step as shows its loss. With `until_logged`, it goes on until that is logged.
 
-    def _enter(self, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.depth += 1
-        if self.depth == 1:
-            self.invocations.append(Invocation(part, args, kwargs))
-            self.on_entry(self)
+        Returns the recording, and what the step has logged or returned by then.
+        """
+        tree = batch.take(range(batch.size)).tree
+        recorder = StepRecorder(self.model, tree, batch, self.trained)
+        reported: dict[str, Any] = {}
+        seen_model = seen_loss = False
 
-    def _exit(self, output: Any) -> Any:
-        self.depth -= 1
-        if self.depth:
-            return output
-        latest = self.invocations[-1]
-        latest.output, latest.finished = output, True
-        self.on_exit(self)
-        return latest.output
+        def on_event(event: Event | None) -> None:
+            nonlocal seen_model, seen_loss
+            ours = event is not None and any(x.from_model and (x.trained or not self.trained) for x in event.results)
+            seen_model |= ours
+            if event is not None and ours:
+                gets_labels = any(x.from_data for x in event.inputs.values())
+                returns_loss = event.module is not None and any(x.shape == () for x in event.results)
+                seen_loss |= returns_loss or (event.name in FAMILIES and gets_labels)
+            # Once numbers leave torch, the step is reporting, and may do so in ways that we cannot undo.
+            if not until_logged and (seen_loss or (event is None and seen_model)):
+                raise Stop
+
+        def log(values: Mapping[str, Any]) -> None:
+            reported.update(values if seen_model else {})
+            if seen_loss or (seen_model and not until_logged):
+                raise Stop
+
+        recorder.on_event = on_event
+        try:
+            with suppress(Stop), self.precision():
+                recorder.start()
+                recorder.enter_step()
+                reported |= returned_values(self.run(tree, log))
+        except Exception:
+            if not seen_model:
+                raise
+        finally:
+            recorder.stop()
+        if recorder.recording is None:
+            raise ProbelightError(f"`{self.name}` uses tensors in a way that cannot be recorded. {PASS_FORWARD}")
+        return recorder.recording, reported
 
 
-def model_parts(module: nn.Module) -> list[nn.Module]:
-    """The module and those parts that have weights. Transforms, metrics and losses are not the model."""
-    metrics = tuple(f"{name}." for name, part in module.named_modules() if isinstance(part, Metric))
-    return [module] + [
-        part
-        for name, part in module.named_modules()
-        if name
-        and not names.is_loss_module(name)
-        and not f"{name}.".startswith(metrics)
-        and next(part.parameters(), None) is not None
-    ]
+def returned_values(output: Any) -> dict[str, Any]:
+    """A step's result, under names that no logged value has."""
+    return {f" returned {trees.dotted(path)}": tensor for path, tensor in trees.tensors(output).items()}
 
 
-def _restore_forward(part: nn.Module, own: Any) -> None:
-    if own is None:
-        del vars(part)["forward"]
-    else:
-        vars(part)["forward"] = own
+def _stop(*args: Any, **kwargs: Any) -> None:
+    raise Stop

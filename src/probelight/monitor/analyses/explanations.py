@@ -71,7 +71,8 @@ class Explanations(Analysis[RankMaps]):
         results = Results(attributions=maps)
         if run.loop.ranks.rank == 0 and maps:
             mask, layout = next(iter(maps.values())).mask, run.state.plan.plan.layout
-            samples = AnnotatedSamples(explanation.inputs, mask, layout, explanation.outcome, index, run.naming())
+            naming = run.naming(run.state.plan.plan, explanation.outcome.label, index)
+            samples = AnnotatedSamples(explanation.inputs, mask, layout, explanation.outcome, index, naming)
             results.samples, objects = samples, parts[0].objects
             _remark_on(run, samples, maps)
             with run.faults.guard("Computing the statistics"):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from probelight.core import trees
 from probelight.core.annotated import AnnotatedSamples
 from probelight.core.arguments import listed
+from probelight.core.config import Config
 from probelight.core.messages import NotApplicableError, ProbelightError
 from probelight.core.results import Results
 from probelight.execution.features import features_of, layers_through_depth, named_layer
@@ -18,6 +19,7 @@ from probelight.execution.plan import Plan, TracedModel
 from probelight.inspection.call import Call
 from probelight.inspection.inputs import ImageList
 from probelight.inspection.layers import Layer, find_module
+from probelight.inspection.step.checking import Wish
 from probelight.monitor.run import Analysis, Run
 from probelight.views.base import Snapshot, TooFewSamplesError, View
 from probelight.views.registry import DEFAULT_VIEWS, ViewSpec, build_views
@@ -52,6 +54,9 @@ class Representations(Analysis[Results]):
         for layer in self.layers:
             find_module(model, layer)
 
+    def wish(self, config: Config) -> Wish:
+        return Wish(config.output, needs_score=False)
+
     def measure(self, run: Run, call: Call) -> Results:
         planned = run.state.plan = run.state.plan or self._plan(run, call)
         passes = run.passes(call, planned.plan, run.config.seed)
@@ -59,7 +64,8 @@ class Representations(Analysis[Results]):
         if not all(own.mean.isfinite().all() for own in features.values()):
             raise ProbelightError("Some activations are not finite. The model has probably diverged: check the loss.")
         inputs = planned.plan.feed.given(call).detach().cpu()
-        annotated = AnnotatedSamples(inputs, None, planned.plan.layout, outcome, run.samples.index, run.naming())
+        naming = run.naming(planned.plan, outcome.label, run.samples.index)
+        annotated = AnnotatedSamples(inputs, None, planned.plan.layout, outcome, run.samples.index, naming)
         snapshot = Snapshot(passes, features, annotated, Results(), run.state.previous)
 
         def show(view: View) -> None:

@@ -99,6 +99,7 @@ class Shortcuts(Analysis[Verdict | None]):
 def _evidence(run: Run, verdict: Verdict) -> EvidencePanel:
     evidence, index = verdict.evidence, run.samples.index or range(run.samples.size)
     captions = [f"{index[row]}{' swapped' * (place % 2)}" for place, row in enumerate(evidence.rows)]
-    layout = run.state.plan.layout
-    samples = AnnotatedSamples(evidence.inputs, evidence.mask, layout, evidence.outcome, captions, run.naming())
+    layout, labels = run.state.plan.layout, evidence.outcome.label if run.state.plan.objective.label_path else None
+    naming = run.naming(run.state.plan, labels, run.samples.index and [index[row] for row in evidence.rows])
+    samples = AnnotatedSamples(evidence.inputs, evidence.mask, layout, evidence.outcome, captions, naming)
     return EvidencePanel(verdict.region, verdict.effect, verdict.uncertainty, samples, evidence.marks)

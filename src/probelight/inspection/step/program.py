@@ -1,0 +1,215 @@
+"""The part of a recorded step that leads from the batch to the scores, cut where the model begins."""
+
+import math
+from collections.abc import Callable, Collection, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from probelight.core import trees
+from probelight.core.batch import Batch
+from probelight.core.messages import ProbelightError
+from probelight.core.outcome import NO_LABEL
+from probelight.core.trees import Path
+from probelight.inspection.call import Call, Supervision, parameters_of
+from probelight.inspection.step.recorder import OUTSIDE
+from probelight.inspection.step.recording import Event, Recording, Value, upstream_events
+from probelight.inspection.step.replay import has_batch_numbers, replay
+from probelight.inspection.step.uses import Use, fields_of, output_behind
+
+PASS_FORWARD = "Pass `forward=`, a function (module, batch) -> output."
+
+_REORDERING = {"getitem", "index_select", "gather", "take_along_dim"}
+
+
+class Program:
+    """Its first half prepares the model's `inputs` and the labels, and its second half is the model.
+
+    The result is the scores or, with `whole_output`, all that the model's last call returns. With `first_view`, of
+    views that the step joins into one batch only the first is followed.
+    """
+
+    def __init__(self, recording: Recording, use: Use, whole_output: bool, first_view: bool = False) -> None:
+        self.recording, self.use, self.size = recording, use, recording.batch.size
+        self.caught = use.inner is not None and use.scores is None and not whole_output
+        self.scores = None if whole_output else use.scores
+        self.results = [self.scores] if self.scores else list(use.call.outputs.values())
+        events = upstream_events(self.results) or upstream_events(use.call.inputs.values())
+        events += [use.call] * (use.call not in events)
+        self.inputs = self._cut(events, first_view)
+        self.model_events = upstream_events(self.results, self.inputs)
+        self.model_events += [use.call] * (use.call not in self.model_events)
+        self.input_events = upstream_events(self.inputs.values())
+        self.label_events = upstream_events(filter(None, [use.labels]))
+        self.aliases = self._aliases()
+
+    def prepare(self, batch: Batch, sizes: tuple[int, int] | None = None) -> Batch:
+        """For each sample of `batch` its fields, the model's arguments and, if the batch has them, its labels."""
+        wanted = [*self.inputs.values(), *filter(None, [self.use.labels])]
+        given = self._fields(batch, upstream_events(wanted), wanted)
+        if given is None:
+            wanted = list(self.inputs.values())
+            given = self._fields(self._as_only_input(batch), self.input_events, wanted)
+        if given is None:
+            raise ProbelightError(
+                "The step failed on the probe, whose batch lacks a field that it reads. Pass the batch in the form "
+                "that the loader yields, or `forward=`."
+            )
+        tensors = replay(upstream_events(wanted), given, sizes)
+        tree = {
+            "batch": batch.tree,
+            "arguments": dict(zip(self.aliases, (tensors[x] for x in self.inputs.values()), strict=True)),
+        }
+        return Batch.of(tree | {"labels": tensors[wanted[-1]] if len(wanted) > len(self.inputs) else None}, batch.size)
+
+    def call(self, model: nn.Module, prepared: Batch, resize: bool) -> Call:
+        """The call for prepared samples. It puts in the weights that the step used, so it must be made in isolation."""
+        for event in self.model_events:
+            for weight, tensor in event.weights.items():
+                getattr(*weight).data = tensor.clone() if tensor.is_inference() else tensor
+        tree, use = prepared.tree, self.use
+        arguments, batch = Batch.of(tree["arguments"], prepared.size), Batch.of(tree["batch"], prepared.size)
+        if len(arguments.fields) != len(self.inputs):
+            raise ProbelightError("What the step gives the model has no row for each sample.")
+        labels = tree["labels"]
+        if use.inner is not None and use.inner_labels:
+            labels = caught_labels(arguments, self.size, lambda some: self._catch(some, resize))
+        keys = dict(zip(self.inputs, self.aliases, strict=True))
+        target_fields = use.labels.fields if use.labels else frozenset()
+        targets = [(key,) for value, key in keys.items() if value in use.targets or value.fields <= target_fields]
+        aliases: dict[Path, list[Hashable]] = {(key,): own for key, own in self.aliases.items()}
+        supervision = self.supervision(targets)
+        function = partial(self._run, resize=resize)
+        return Call(model, function, arguments, batch, (), aliases, supervision, without_ignored(labels, use))
+
+    def supervision(self, targets: Collection[Path]) -> Supervision:
+        use = self.use
+        behind = use.scores and output_behind(use.scores)
+        paths = [()] if self.scores or self.caught else [path for path, x in use.call.outputs.items() if x is behind]
+        reconstructs = use.labels is not None and all(x.fields <= use.labels.fields for x in self.inputs)
+        family = "values" if reconstructs and use.family == "binary" else use.family
+        return Supervision(family, next(iter(paths), None), use.classes, frozenset(targets), use.knows_labels)
+
+    def sketches(self) -> dict[Path, Tensor]:
+        """Of the real result's tensors."""
+        outputs = {(): self.scores} if self.scores else self.use.call.outputs
+        return {path: x.sketch for path, x in outputs.items() if x.sketch is not None and x.shape}
+
+    @property
+    def needs_step(self) -> bool:
+        """Whether only the step itself can prepare other samples: it takes single samples or numbers out of torch."""
+        events = [*self.input_events, *self.label_events]
+        values = [
+            *self.inputs.values(),
+            *filter(None, [self.use.labels]),
+            *(x for event in events for x in event.inputs.values()),
+        ]
+        return has_batch_numbers(events) or any(x.single or OUTSIDE in x.fields for x in values)
+
+    @property
+    def may_reorder(self) -> bool:
+        """Whether the step may sort the samples before the model gets them."""
+        picks = [event for event in self.input_events if event.name in _REORDERING]
+        return any(
+            x.shape == (self.size,) and x.fields
+            for event in picks
+            if event.inputs[0, 0].fields
+            for x in list(event.inputs.values())[1:]
+        )
+
+    def _run(self, arguments: dict[Any, Any], resize: bool) -> Any:
+        return self._catch(arguments, resize)[0] if self.caught else self._replay(arguments, resize)
+
+    def _catch(self, arguments: dict[Any, Any], resize: bool) -> tuple[Tensor, Tensor]:
+        assert self.use.inner is not None
+        return self.use.inner.catch(partial(self._replay, arguments, resize))
+
+    def _replay(self, arguments: dict[Any, Any], resize: bool) -> Any:
+        given = dict(zip(self.inputs, arguments.values(), strict=True))
+        sizes = (self.size, len(next(iter(given.values())))) if resize else None
+        tensors = replay(self.model_events, given, sizes)
+        return tensors[self.scores] if self.scores else tensors.last
+
+    def _cut(self, events: list[Event], first_view: bool) -> dict[Value, Value]:
+        """What the model's events get from the batch, each with the value that stands in for it.
+
+        The cut moves back towards the batch past anything that would make a map meaningless or partial.
+        """
+        model = [event for event in events if event.is_model or any(x.from_model for x in event.inputs.values())]
+        cut = {x: x for event in model for x in event.inputs.values() if x.from_data}
+        for value in cut if first_view else ():
+            if value.producer is not None and value.producer.name in ("cat", "concat") and value.shape[0] > self.size:
+                cut[value] = next(iter(value.producer.inputs.values()))
+        while moved := [x for x, own in cut.items() if x is own and x.producer and self._is_too_late(x, cut)]:
+            event = max((x.producer for x in moved if x.producer), key=lambda event: event.number)
+            cut = {x: own for x, own in cut.items() if x.producer is not event}
+            cut |= {x: cut.get(x, x) for x in (*event.inputs.values(), *event.rewritten) if x.from_data}
+        return cut
+
+    def _is_too_late(self, value: Value, cut: Collection[Value]) -> bool:
+        if value.shape[:1] != (self.size,):
+            return True  # time comes first, or tiles are folded into the batch
+        sources = [x for event in upstream_events([value]) for x in event.inputs.values() if x.from_data]
+        if len(value.shape) == 2 and any(
+            len(x.shape) > 2 and math.prod(x.shape) == math.prod(value.shape) for x in sources
+        ):
+            return True  # a flattened image
+        # Of two ways from one field into the model, each would show only a part of the evidence.
+        return value.floating and any(
+            x is not value and x.floating and x.fields & value.fields and OUTSIDE not in x.fields for x in cut
+        )
+
+    def _aliases(self) -> dict[Hashable, list[Hashable]]:
+        """For each input a key, and what a user may call it: the most telling name first."""
+        single_call, aliases = len([event for event in self.model_events if event.is_model]) == 1, {}
+        for number, value in enumerate(self.inputs):
+            in_batch = [
+                name
+                for path in value.fields
+                if len(value.fields) == 1 and path != OUTSIDE
+                for name in (trees.dotted(path), *path[-1:])
+            ]
+            in_call: list[Hashable] = []
+            for event in self.model_events:
+                for path in (path[1:] for path, x in event.inputs.items() if x is value and event.module is not None):
+                    if event.module is not None and len(path) == 1 and isinstance(path[0], int):
+                        in_call += list(parameters_of(event.module))[path[0] : path[0] + 1]
+                    in_call += [trees.dotted(path), path[-1]]
+            own = in_call + in_batch if single_call else in_batch + [x for x in in_call if not str(x).isdigit()]
+            key = next((name for name in own[:1] if name not in aliases), number)
+            aliases[key] = own or [number]
+        return aliases
+
+    def _fields(self, batch: Batch, events: list[Event], wanted: list[Value]) -> dict[Value, Any] | None:
+        try:
+            return fields_of(batch, events, wanted)
+        except KeyError:
+            return None
+
+    def _as_only_input(self, batch: Batch) -> Batch:
+        """Puts a probe that is nothing but inputs in the place of the one field that the model reads."""
+        fields = frozenset().union(*(value.fields for value in self.inputs.values()))
+        if len(batch.fields) != 1 or len(fields) != 1:
+            return batch
+        (tree,) = batch.fields.values()
+        for key in reversed(next(iter(fields))):
+            tree = {key: tree}
+        return Batch.of(tree, batch.size)
+
+
+@torch.no_grad()
+def caught_labels(batch: Batch, most: int, catch: Callable[[Any], tuple[Tensor, Tensor]]) -> Tensor | None:
+    """The labels that a loss gets for these samples, `most` at a time. None unless each sample has as many."""
+    parts = [batch.take(rows.tolist()) for rows in torch.arange(batch.size).split(max(most, 2))]
+    each = [(torch.atleast_1d(catch(part.tree)[1]), part.size) for part in parts]
+    if any(labels.numel() % size for labels, size in each):
+        return None
+    return torch.cat([labels if len(labels) == size else labels.reshape(size, -1) for labels, size in each])
+
+
+def without_ignored(labels: Tensor | None, use: Use) -> Tensor | None:
+    if labels is None or use.ignored is None or labels.is_floating_point():
+        return labels
+    return labels.long().masked_fill(labels.long() == use.ignored, NO_LABEL)

@@ -1,0 +1,270 @@
+"""Which of a step's tensors are the scores, what kind they are, and which are their labels."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probelight.core import trees
+from probelight.core.batch import Batch, plain
+from probelight.inspection.call import Family
+from probelight.inspection.labels import same_numbers
+from probelight.inspection.step.losses import COMPARISONS, FAMILIES, LossCatcher, LossSite, operands
+from probelight.inspection.step.recording import Event, Recording, Value, upstream_events
+from probelight.inspection.step.replay import replay
+
+# After these, a tensor holds the same numbers.
+_LAYOUT = set(
+    """view reshape view_as reshape_as flatten unflatten squeeze unsqueeze permute transpose movedim contiguous clone
+    detach to type type_as float double half long int cpu""".split()
+)
+_SOFTMAX = {"softmax", "log_softmax"}
+_SIGMOID = {"sigmoid", "log_sigmoid"}
+_CHOOSING = {"argmax", "topk"}
+_PRODUCTS = {"matmul", "mm", "bmm", "einsum"}
+
+
+@dataclass(frozen=True)
+class Use:
+    """Scores, and what the step does with them. Without a `family`, it does nothing that tells what they are."""
+
+    call: Event  # the last of the model's events on the way to the scores
+    scores: Value | None  # None where only `call`'s whole result is known, or they stay inside it
+    family: Family | None = None
+    labels: Value | None = None
+    loss: Event | None = None  # the known loss, or the call inside which it lies
+    inner: LossSite | None = None  # that loss within the call
+    inner_labels: bool = False  # its labels are the data's
+    knows_labels: bool = False  # no other field of the batch may be taken for them
+    targets: frozenset[Value] = frozenset()  # arguments of the call that are targets of its losses
+    classes: int | None = None
+    ignored: int | None = None  # the label that the loss passes over
+
+    @property
+    def supervised(self) -> bool:
+        return self.labels is not None or self.inner_labels
+
+
+def uses_in(recording: Recording, inside: Mapping[Event, "Inside"]) -> list[Use]:
+    """Every use of the model's outputs, the one to explain first: the trained model's supervised loss."""
+    events = [event for event in recording.events if event.in_step]
+    known = [use for event in events if event.name in FAMILIES and (use := _at_loss(event, recording))]
+    known += [use for call, found in inside.items() for use in _inside(call, found)]
+    calls = [event for event in events if event.is_model and not _is_loss(event)]
+    spent = {
+        value
+        for use in known
+        if use.loss
+        for event in upstream_events(use.loss.results)
+        for value in event.inputs.values()
+    }
+    spent |= {
+        value
+        for event in upstream_events(x for call in calls for x in call.inputs.values())
+        for value in event.inputs.values()
+    }
+    spent |= {value for call in calls for value in call.inputs.values()}
+    ends = [
+        call for call in calls if spent.isdisjoint(call.outputs.values()) and all(use.call is not call for use in known)
+    ]
+    # A model whose output is another loss's target teaches.
+    teaching = set(
+        upstream_events(
+            x for use in known if use.loss and (x := use.loss.argument(1, "target")) and x.from_model and not use.inner
+        )
+    )
+
+    def rank(use: Use) -> tuple[bool, ...]:
+        trained = any(value.trained for value in use.call.outputs.values())
+        return (
+            not trained,
+            not use.supervised,
+            use.loss is None,
+            use.call in teaching,
+            use.family not in ("classes", "binary"),
+        )
+
+    others = [use for call in ends for use in _without_known_loss(call, recording, inside)]
+    return sorted(sorted(known, key=lambda use: (use.loss or use.call).number) + others, key=rank)
+
+
+@dataclass(frozen=True)
+class Inside:
+    """What a call that returns a loss showed when it was run again."""
+
+    catcher: LossCatcher
+    tensors: Mapping[Value, Any]  # its inputs and outputs
+
+
+def look_inside(recording: Recording) -> dict[Event, Inside]:
+    """Runs the calls that return a loss again, because the real step is not watched inside them."""
+    found = {}
+    for call in recording.events:
+        if call.module is not None and call.is_model and any(_is_scalar(x) for x in call.outputs.values()):
+            given = replay(
+                upstream_events(call.inputs.values()), fields_of(recording.batch, upstream_events(call.results))
+            )
+            with LossCatcher() as catcher:
+                found[call] = Inside(catcher, replay([call], given))
+    return found
+
+
+def fields_of(batch: Batch, events: Iterable[Event], also: Iterable[Value] = ()) -> dict[Value, Any]:
+    """Copies of the fields that these events read."""
+    values = [*also, *(x for event in events for x in (*event.inputs.values(), *event.rewritten))]
+    wanted = {value for value in values if value.field is not None}
+    return {
+        x: trees.map_tensors(trees.member(batch.tree, x.field or ()), lambda one: plain(one).clone()) for x in wanted
+    }
+
+
+def output_behind(scores: Value) -> Value:
+    """The value that `scores` are another form of: the same numbers, or their softmax."""
+    return _before(scores, _LAYOUT | _SOFTMAX | _SIGMOID | {"log"})[-1]
+
+
+def _at_loss(loss: Event, recording: Recording) -> Use | None:
+    scores, labels = loss.argument(0, "input"), loss.argument(1, "target")
+    if scores is None or labels is None:
+        return None
+    if (labels.from_model, labels.trained) > (scores.from_model, scores.trained):
+        scores, labels = labels, scores
+    calls = [event for event in upstream_events([scores]) if event.is_model]
+    if not calls:
+        return None
+    family, size = FAMILIES[loss.name], recording.batch.size
+    classes = scores.shape[1] if family == "classes" and len(scores.shape) > 1 else None
+    if not _has_rows(scores, size):  # flattened, or without the ignored samples
+        scores = _before(scores, _LAYOUT | {"filter"})[-1]
+    after_model = [event for event in upstream_events([scores]) if event.number > calls[-1].number]
+    if not labels.from_data and (labels.trained or any(map(_compares, after_model))):
+        family = "embeddings"
+    own = _labels_for(scores, labels, size) if labels.from_data else None
+    return Use(
+        calls[-1],
+        scores,
+        family,
+        own,
+        loss,
+        knows_labels=labels.from_data,
+        classes=classes,
+        ignored=loss.arguments[1].get("ignore_index"),
+    )
+
+
+def _inside(call: Event, found: Inside) -> Iterator[Use]:
+    def same_as(tensor: Tensor, values: Iterable[Value]) -> Value | None:
+        return next((value for value in values if same_numbers(tensor, found.tensors.get(value))), None)
+
+    given = [value for value in call.inputs.values() if value.from_data]
+    pairs = [operands(loss) for loss in found.catcher.losses]
+    targets = frozenset(filter(None, (same_as(tensor, given) for pair in pairs for tensor in pair)))
+    for number, (loss, (scores, labels)) in enumerate(zip(found.catcher.losses, pairs, strict=True)):
+        swapped = same_as(scores, given) is not None
+        scores, labels = (labels, scores) if swapped else (scores, labels)
+        family = FAMILIES[loss.name]
+        from_data = same_as(labels, given) is not None or (
+            not labels.is_floating_point() and any(not value.floating for value in given)
+        )
+        yield Use(
+            call,
+            same_as(scores, call.outputs.values()),
+            "embeddings" if found.catcher.compares and not from_data else family,
+            None,
+            call,
+            LossSite(number, swapped),
+            from_data,
+            from_data,
+            targets,
+            scores.shape[1] if family == "classes" and scores.ndim > 1 else None,
+            loss.kwargs.get("ignore_index"),
+        )
+
+
+def _without_known_loss(call: Event, recording: Recording, inside: Mapping[Event, Inside]) -> Iterator[Use]:
+    """A use for each output that goes anywhere, or else one for the call's whole result."""
+    size, used = recording.batch.size, False
+    given = frozenset().union(*(value.fields for value in call.inputs.values()))
+    for output in (value for value in call.outputs.values() if value.floating and value.shape[:1] == (size,)):
+        later = recording.downstream([output])
+        # Where the output first meets a field of the batch that the model did not get, that field holds its labels.
+        meetings = [
+            (event, x) for event in later for x in event.inputs.values() if x.from_data and not x.fields <= given
+        ]
+        in_floats = [event for event, _ in meetings if any(x.from_model and x.floating for x in event.inputs.values())]
+        has_loss = bool(in_floats) or any(_is_scalar(x) for event in later for x in event.results if not meetings)
+        choosing = [x for event in later if (x := _class_scores_at(event, output))]
+        scores = output
+        family: Family | None = None
+        if any(_compares(event) or (event in inside and inside[event].catcher.compares) for event in later):
+            family = "embeddings"
+        elif choosing:
+            scores, family = choosing[0], "classes"
+        elif len(output.shape) > 3 and any(event.name in _SIGMOID for event in later) and meetings:
+            family = "binary"
+        elif has_loss:
+            family = "unknown"
+        labels = next(filter(None, (_labels_for(scores, x, size) for _, x in meetings[:1])), None)
+        if family or labels:
+            used = True
+            yield Use(call, scores, family, labels)
+    if not used:
+        yield Use(call, None, "unknown" if any(map(_is_scalar, call.outputs.values())) else None)
+
+
+def _class_scores_at(event: Event, output: Value) -> Value | None:
+    """The input of a softmax or argmax over the second axis, which shows that this axis holds classes."""
+    scores = event.argument(0, "input")
+    picks = event.name in _CHOOSING | _SOFTMAX or (event.name == "max" and len(event.outputs) == 2)
+    if not picks or scores is None or scores.shape[:1] != output.shape[:1] or len(scores.shape) < 2:
+        return None
+    args, kwargs = event.arguments
+    place = 2 if event.name == "topk" else 1
+    axis = args[place] if len(args) > place else kwargs.get("dim", kwargs.get("axis", -1 if place == 2 else None))
+    return scores if isinstance(axis, int) and axis % len(scores.shape) == 1 and scores.shape[1] > 1 else None
+
+
+def _labels_for(scores: Value, labels: Value, size: int) -> Value | None:
+    """The latest form of `labels` with a row for each sample, shaped like the scores with or without their classes."""
+    grid = tuple(length for length in scores.shape[2:] if length > 1)
+    for form in _before(labels, _LAYOUT | {"filter", "one_hot"}):
+        own = tuple(length for length in form.shape[1:] if length > 1)
+        if (
+            _has_rows(form, size)
+            and (own == grid or math.prod(form.shape) == math.prod(scores.shape))
+            and len(own) >= len(grid)
+        ):
+            return form
+    return None
+
+
+def _before(value: Value, names: Collection[str]) -> list[Value]:
+    """The value and those that it was made from by these operations, the latest first. "filter" is a row mask."""
+    forms = [value]
+    while (event := forms[-1].producer) is not None and (source := event.argument(0, "input")) is not None:
+        is_filter = event.name == "getitem" and any(x.dtype == torch.bool for x in list(event.inputs.values())[1:])
+        if ("filter" if is_filter else event.name) not in names:
+            break
+        forms.append(source)
+    return forms
+
+
+def _has_rows(value: Value, size: int) -> bool:
+    return value.shape[:1] == (size,) and not value.filtered
+
+
+def _compares(event: Event) -> bool:
+    from_model = sum(value.from_model for value in event.inputs.values())
+    return event.name in COMPARISONS or (event.name in _PRODUCTS and from_model > 1)
+
+
+def _is_scalar(value: Value) -> bool:
+    return value.floating and value.shape == ()
+
+
+def _is_loss(call: Event) -> bool:
+    """Whether this is a loss with parameters of its own: it gets the model's output, and returns single numbers."""
+    return all(map(_is_scalar, call.outputs.values())) and any(value.from_model for value in call.inputs.values())
