@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from probelight import ExplanationMonitor, Probe, ProbelightError, RepresentationMonitor, ShortcutDetector, load_history
-from probelight.output.history.files import Folder
+from probelight.output.folders import Folder
 from tests.monitor.test_faults import warned
 from tests.shortcuts.test_shortcuts import Fixed, mark, scenes
 from tests.support.logs import read_tensorboard, read_wandb, wandb_file
@@ -78,24 +79,21 @@ def test_a_validation_before_the_training_belongs_to_it():
     assert [entry.stage for entry in load_history("maps")] == ["validate", "before", "fit"]
 
 
-def die_in_write(number):
-    from fsspec.implementations.local import LocalFileSystem
-
-    writes, write = [], LocalFileSystem.pipe_file
+def die_in_write(name):
+    write = Folder.write
 
     def dying(self, path, content):
-        writes.extend([path] * ("maps" in path))
-        write(self, path, content[: len(content) // 2] if len(writes) == number else content)
-        if len(writes) == number:
-            os._exit(9)
+        if path == name:
+            self.filesystem.pipe_file = lambda path, content: (Path(path).write_bytes(content[:50]), os._exit(9))
+        write(self, path, content)
 
-    LocalFileSystem.pipe_file = dying
+    Folder.write = dying
     fit(ExplanationMonitor(["shap"], 2, save_dir="maps"), max_epochs=3, logger=TensorBoardLogger("logs"))
 
 
-@pytest.mark.parametrize("number", [8, 9, 10], ids=["heatmaps", "values", "json"])
-def test_a_process_killed_in_mid_write_loses_only_that_entry(number):
-    process = multiprocessing.get_context("fork").Process(target=die_in_write, args=[number])
+@pytest.mark.parametrize("ending", ["pending", "maps.safetensors", "values.safetensors", "json"])
+def test_a_process_killed_in_mid_write_loses_only_that_entry(ending):
+    process = multiprocessing.get_context("fork").Process(target=die_in_write, args=[f"000002.{ending}"])
     process.start()
     process.join(60)
     assert process.exitcode == 9

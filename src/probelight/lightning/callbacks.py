@@ -34,7 +34,7 @@ class ExplanationMonitor(MonitorCallback):
             a function of the batch. By default a field with such a name.
         background: how many validation samples outside the probe SHAP compares with.
         save_dir: keep the raw maps here, for `load_history` and `probelight report`.
-        keep: how many runs `save_dir` holds at most: the first and the latest ones. By default all.
+        keep: how many of this training's runs `save_dir` holds: the first and the latest ones. By default all.
 
     Attributes:
         latest: the maps of the last run by method, on the CPU. With named probes the keys are like "hard/gradcam".
@@ -73,6 +73,8 @@ class ExplanationMonitor(MonitorCallback):
             self._monitor.save_findings(
                 [found for one in detectors if not one._monitor.config.private for found in one.findings]
             )
+
+    on_test_end = on_validation_end
 
 
 @with_shared_options

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from probelight.core.moment import Moment
+from probelight.output.bounded_files import BoundedFiles
 
 
 class Picture:
@@ -73,6 +74,7 @@ class Record:
     histograms: dict[str, Histogram] = field(default_factory=dict)
     tables: dict[str, dict[str, list[Any]]] = field(default_factory=dict)  # columns of text, numbers or images
     embeddings: dict[str, Embedding] = field(default_factory=dict)
+    files: BoundedFiles = field(default_factory=BoundedFiles)  # the same for all records of a training
 
     @property
     def is_empty(self) -> bool:

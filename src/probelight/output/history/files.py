@@ -1,57 +1,31 @@
-"""A history's folder, on any file system that fsspec knows."""
+"""The files of a history: their names, formats and checksums."""
 
 import json
-import os
 import re
-import uuid
 import zlib
-from contextlib import suppress
 from typing import Any
 
 import safetensors.torch
-from fsspec.core import url_to_fs
 from torch import Tensor
 
 from probelight.core.messages import ProbelightError
+from probelight.output.folders import Folder
 
 FORMAT = 1
 RUN_FILE = "run.json"
 FINDINGS_FILE = "findings.json"
 
 
-class Folder:
+class DamagedFileError(ProbelightError):
+    """A file of a history is missing, cut short or changed."""
+
+
+class HistoryFolder(Folder):
     """Reads and writes the files of one history. A missing or damaged file raises an error that names it."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path).rstrip("/") or "/"
-        self.filesystem, self.root = url_to_fs(self.path)
-
-    def names(self) -> list[str]:
-        """The names of the files, or none if the folder does not exist."""
-        self.filesystem.invalidate_cache()
-        listed = self.filesystem.ls(self.root, detail=False) if self.filesystem.isdir(self.root) else []
-        return sorted(name.rpartition("/")[2] for name in listed)
 
     def entries(self) -> list[int]:
         """The numbers of the saved entries, in order."""
         return sorted(int(name[:-5]) for name in self.names() if re.fullmatch(r"\d{6,}\.json", name))
-
-    def write(self, name: str, content: bytes) -> None:
-        """Writes a file atomically: a reader sees all of it or none."""
-        self.filesystem.makedirs(self.root, exist_ok=True)
-        partial = f"{self.root}/.{uuid.uuid4().hex}.partial"
-        try:
-            self.filesystem.pipe_file(partial, content)
-            self.filesystem.mv(partial, f"{self.root}/{name}")
-        finally:
-            if self.filesystem.exists(partial):
-                self.filesystem.rm_file(partial)
-
-    def claim(self, run_id: str) -> None:
-        """Marks the folder as a training's own, unless another has done so first."""
-        self.filesystem.makedirs(self.root, exist_ok=True)
-        with suppress(FileExistsError), self.filesystem.open(f"{self.root}/{RUN_FILE}", "xb") as file:
-            file.write(json.dumps({"format": FORMAT, "id": run_id}).encode())
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         self.write(name, json.dumps({"format": FORMAT, **content}, indent=1).encode())
@@ -64,10 +38,9 @@ class Folder:
 
     def read(self, name: str) -> bytes:
         try:
-            content: bytes = self.filesystem.cat_file(f"{self.root}/{name}")
+            return super().read(name)
         except FileNotFoundError:
             raise self.damaged(name, "it is missing") from None
-        return content
 
     def read_json(self, name: str, *keys: str) -> dict[str, Any]:
         """Reads a JSON file, and checks that its format is known and that it has `keys`."""
@@ -94,13 +67,9 @@ class Folder:
             raise self.damaged(name, "its checksum is wrong")
         return safetensors.torch.load(content)
 
-    def remove(self, name: str) -> None:
-        self.filesystem.rm_file(f"{self.root}/{name}")
-
-    def damaged(self, name: str, reason: str) -> ProbelightError:
-        return ProbelightError(
-            f"{self.path}/{name} is damaged: {reason}. Copy it again, or delete its entry's .json file."
-        )
+    def damaged(self, name: str, reason: str) -> DamagedFileError:
+        cure = "delete it" if name == FINDINGS_FILE else "delete its entry's .json file"
+        return DamagedFileError(f"{self.path}/{name} is damaged: {reason}. Copy it again, or {cure}.")
 
 
 def encoded(tensors: dict[str, Tensor]) -> bytes:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, overload
 
@@ -14,7 +15,7 @@ from probelight.core.messages import ProbelightError
 from probelight.core.moment import Moment
 from probelight.core.naming import Naming, Normalisation
 from probelight.core.outcome import Outcome
-from probelight.output.history.files import FINDINGS_FILE, RUN_FILE, Folder
+from probelight.output.history.files import FINDINGS_FILE, RUN_FILE, DamagedFileError, HistoryFolder
 
 
 class Entry:
@@ -23,9 +24,11 @@ class Entry:
     `stage` is "before" (training, or a resume), "fit", "validate" or "test".
     """
 
-    def __init__(self, folder: Folder, number: int) -> None:
+    def __init__(self, folder: HistoryFolder, number: int) -> None:
         self._folder = folder
         self._saved = folder.read_json(f"{number:06d}.json", "stage", "epoch", "step", "metrics", "layers", "probes")
+        self.number = number
+        self.run_id: str | None = self._saved.get("id")  # the first release did not save it
         self.stage: str = self._saved["stage"]
         self.epoch: int = self._saved["epoch"]
         self.step: int = self._saved["step"]
@@ -91,7 +94,7 @@ class Entry:
 class History(Sequence[Entry]):
     """The entries of a saved history, oldest first."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: HistoryFolder) -> None:
         self.folder = folder
         self._numbers = folder.entries()
 
@@ -124,8 +127,9 @@ def load_history(path: str | os.PathLike[str]) -> History:
 
     Each entry has `epoch`, `step`, `stage`, `metrics` and `attributions`, which are read when they are asked for.
     """
-    folder = Folder(path)
-    if RUN_FILE not in folder.names():
+    folder = HistoryFolder(path)
+    if RUN_FILE not in folder.names() and not folder.entries():
         raise ProbelightError(f"{folder.path} holds no history: it has no {RUN_FILE}. Pass the callback's `save_dir`.")
-    folder.read_json(RUN_FILE)
+    with suppress(DamagedFileError):  # only writers need its content, but a newer format is refused
+        folder.read_json(RUN_FILE)
     return History(folder)

@@ -1,22 +1,22 @@
 """Writes pictures and texts to files, where no logger takes them."""
 
-from itertools import count
-
-from fsspec.core import url_to_fs
-
+from probelight.core.moment import Moment
+from probelight.output.folders import Folder
 from probelight.output.record import Record
 
 
 def write_files(folder: str, record: Record) -> None:
-    """Writes a record's pictures and texts, with a subfolder for each key.
+    """Writes a record's pictures and texts, with a subfolder for each key."""
+    trains = record.moment.stage in ("before", "fit")  # a later validation must not displace the last epoch
+    for key, ending, content in files_of(record):
+        record.files.add(Folder(f"{folder}/{key}"), trains, stem_for(record.moment), ending, content)
 
-    A name that is taken gets a version number, because trainings without a logger share one folder.
-    """
-    filesystem, root = url_to_fs(folder)
-    files = {(key, "png"): picture.png for key, picture in record.pictures.items()}
-    files |= {(key, "txt"): text.encode() for key, text in record.texts.items()}
-    for (key, ending), content in files.items():
-        filesystem.makedirs(f"{root}/{key}", exist_ok=True)
-        stem = f"{root}/{key}/epoch={record.moment.epoch:03d}-step={record.moment.step:06d}"
-        names = (f"{stem}-v{version}.{ending}" if version else f"{stem}.{ending}" for version in count())
-        filesystem.pipe_file(next(name for name in names if not filesystem.exists(name)), content)
+
+def files_of(record: Record) -> list[tuple[str, str, bytes]]:
+    """The key, file ending and content of each picture and text."""
+    pictures = [(key, ".png", picture.png) for key, picture in record.pictures.items()]
+    return pictures + [(key, ".txt", text.encode()) for key, text in record.texts.items()]
+
+
+def stem_for(moment: Moment) -> str:
+    return f"epoch={moment.epoch:03d}-step={moment.step:06d}"

@@ -6,6 +6,7 @@ from typing import Any
 
 from probelight.core.libraries import is_a
 from probelight.output.loggers.files import write_files
+from probelight.output.loggers.mlflow import write_mlflow
 from probelight.output.loggers.tensorboard import write_tensorboard
 from probelight.output.loggers.wandb import write_wandb
 from probelight.output.record import Record
@@ -26,7 +27,9 @@ def writers_for(loggers: Sequence[Any], root: str, prefix_of: Callable[[Any], st
         if is_a(logger, "TensorBoardLogger"):
             writers.append((name, partial(write_tensorboard, logger, prefix=prefix_of(logger))))
         elif is_a(logger, "WandbLogger"):
-            writers.append((name, partial(write_wandb, logger)))
+            writers.append((name, partial(write_wandb, logger, prefix=prefix_of(logger))))
+        elif is_a(logger, "MLFlowLogger"):
+            writers.append((name, partial(write_mlflow, logger, prefix=prefix_of(logger))))
         elif not is_a(logger, "DummyLogger"):
             writers.append((name, partial(_write_scalars, logger)))
             folders.append(logger.log_dir or root)

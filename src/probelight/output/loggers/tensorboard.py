@@ -3,6 +3,7 @@
 from textwrap import indent
 from typing import Any
 
+from probelight.output.loggers.projector import write_embedding
 from probelight.output.record import Record, wrapped
 
 
@@ -36,14 +37,7 @@ def write_tensorboard(logger: Any, record: Record, prefix: str = "") -> None:
     for key, text in record.texts.items():
         # Markdown takes indented text as code, and so leaves the user's words as they are.
         writer.add_text(prefix + key, indent(wrapped(text), "    "), record.moment.step)
-    for key, embedding in record.embeddings.items():
-        rows = [
-            [" ".join(str(cell).split()) or "-" for cell in row]
-            for row in zip(*embedding.columns.values(), strict=True)
-        ]
-        # The projector has a folder for each step and tag, and complains on standard output about one that is there.
-        tag = prefix + key + ("" if record.moment.stage == "fit" else f"/{record.moment.stage}")
-        writer.add_embedding(
-            embedding.vectors, rows, global_step=record.moment.step, tag=tag, metadata_header=list(embedding.columns)
-        )
     writer.flush()
+    for key, embedding in record.embeddings.items():
+        tag = prefix + key + ("" if record.moment.stage == "fit" else f"/{record.moment.stage}")
+        write_embedding(writer, tag, record.moment.step, embedding)
