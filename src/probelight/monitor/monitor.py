@@ -28,6 +28,7 @@ from probelight.monitor.ranks import Ranks
 from probelight.monitor.run import Analysis, Run
 from probelight.monitor.schedule import Schedule
 from probelight.output.about import about
+from probelight.output.bounded_files import BoundedFiles
 from probelight.output.drawing import add_media, add_numbers
 from probelight.output.history.writing import HistoryWriter
 from probelight.output.record import Record
@@ -65,10 +66,12 @@ class Monitor:
         self.latest: dict[str, Attribution] = {}  # the maps among them
         self._states: dict[str, ProbeState] = {}  # by prefix: validation and test each have their own
         self._prefix = self._card = ""
+        self._files = BoundedFiles()
 
     def begin_training(self) -> None:
         """Forgets an earlier training."""
         self._states, self._card, self.schedule.validations = {}, "", 0
+        self._files = BoundedFiles()
         self.analysis.begin()
         if self.history is not None:
             self.history.begin()
@@ -126,7 +129,7 @@ class Monitor:
 
     def run(self, model: nn.Module, loop: Loop, moment: Moment) -> dict[str, float]:
         """Runs the analysis on every probe and writes the results. Returns the scalars, on every rank."""
-        started, record, self.results = time.perf_counter(), Record(moment), {}
+        started, record, self.results = time.perf_counter(), Record(moment, files=self._files), {}
         progress = showing_progress(self.chunker, self.messages.speaker, loop.shows_progress)
         with self.schedule.charging(ends_run=True), torch.inference_mode(False), progress:
             for run in self._runs(model, loop, moment):
@@ -156,7 +159,7 @@ class Monitor:
         """The state for a checkpoint. The seed chooses the samples, so a digest of them is enough."""
         fingerprints = {prefix: state.fingerprint for prefix, state in self._states.items() if state.fingerprint}
         state = {"version": STATE_VERSION, "validations": self.schedule.validations, "fingerprints": fingerprints}
-        history = {} if self.analysis.section else {"history": self.history and self.history.run_id}
+        history = {} if self.analysis.section else {"history": self.history and self.history.state()}
         return state | history | self.analysis.state_dict(self.config)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
