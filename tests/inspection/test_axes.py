@@ -139,7 +139,7 @@ def test_the_map_lies_along_time(name):
 @pytest.mark.parametrize("name", NOT_FOLLOWING)
 def test_other_axes_of_the_same_size_give_no_map(name):
     model, x = sequence_model(NOT_FOLLOWING[name]), torch.randn(3, SIZE, 3)
-    with pytest.raises(ProbelightError, match="no axes that follow the input's positions"):
+    with pytest.raises(ProbelightError, match="no grid that follows the input's positions"):
         explain(model, x, GradCAM("layer"))
     assert all(found.layer in (None, "embed", "lstm", "gru") for found in explain(model, x).values())
 

@@ -104,7 +104,7 @@ class LayerFinder:
         if own:
             reason = "its positions do not reach the score, as after the last block of a model with a class token"
         elif shapes:
-            reason = f"its output, of shape {shapes[-1]} for a sample, has no axes that follow the input's positions"
+            reason = f"its output, of shape {shapes[-1]} for a sample, has no grid that follows the input's positions"
         else:
             reason = "the input does not go through it, or it is TorchScript"
         raise NotApplicableError(f"Layer {name} gives no map: {reason}. Pass another `layer=`, or none.")
