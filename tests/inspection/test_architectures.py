@@ -88,7 +88,7 @@ def test_sentiment_words_come_top():
     )
     sentences = {
         "wonderful": "the film that we saw on tuesday was wonderful",
-        "terrible": "a terrible script from the two brothers",
+        "terrible": "the script from the two brothers is terrible",
         "boring": "i found the second half of this movie boring",
     }
     encoding = tokenizer(list(sentences.values()), padding=True, return_tensors="pt")
