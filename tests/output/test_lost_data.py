@@ -103,11 +103,11 @@ def test_two_resumed_at_once_keep_their_entries():
 @pytest.mark.parametrize("keep", [None, 2])
 def test_writers_that_race_lose_no_entry_input_or_finding(place, keep):
     fit(monitor("source"))
-    entry, state = load_history("source")[0], {"id": "shared", "entries": []}
+    entry = load_history("source")[0]
 
     def train(who):
         writer = HistoryWriter(place, keep, Messages())
-        writer.begin(state)
+        writer.begin("shared", [])
         for step in range(3):
             samples = entry.annotated("", torch.full_like(entry.annotated("").inputs, step))
             writer.save(Moment("fit", step, step), {"who": who}, {"": Results(attributions=maps, samples=samples)})

@@ -34,7 +34,12 @@ class Rows:
 
 def indices(rows: Sequence[int], device: torch.device) -> Tensor:
     """`rows` as an index tensor on `device`. Indexing with the list itself would make the host wait for a GPU."""
-    return torch.tensor(rows, dtype=torch.long).to(device, non_blocking=True)
+    return sent(torch.tensor(rows, dtype=torch.long), device)
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on `device`. Only a copy to CUDA is not waited for: elsewhere it could be read before it has ended."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def select(tensor: Tensor, rows: Sequence[int]) -> Tensor:

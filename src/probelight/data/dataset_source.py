@@ -46,7 +46,7 @@ def _read(request: Request, loader: Any, sampler: Any, seed: int, progress: Call
     owners = [loader.dataset, loader.collate_fn, loader.batch_sampler]
     with (
         borrowed_randomness(request.seed, torch.device("cpu")),
-        restored_state(owners, request.seed),  # for its seeding of their own generators
+        restored_state(owners, request.seed, data=True),  # for its seeding of their own generators
         as_loader_worker(loader.dataset if loader.num_workers else None, request.seed),
     ):
         if loader.num_workers and loader.worker_init_fn is not None:

@@ -21,6 +21,8 @@ from probelight.inspection.step.agreement import distance
 from probelight.inspection.step.recording import sketch_of
 from probelight.isolation.child import ChildError
 
+MOST_KEPT = 64 * 2**20  # bytes of samples between runs. More are read again.
+
 
 class Source:
     """Reads the samples from the data set, for as long as that gives what the step gets.
@@ -34,6 +36,7 @@ class Source:
         self._stream: StreamSource | None = None
         self._reading: Reading | None = None
         self._read_for: tuple[Any, ...] = ()
+        self._length = 0  # of the data set
         self._order: Sequence[int] | None = None  # each position's index in the data set, where that is known
         self._expected: dict[Path, Tensor] | None = None  # a sketch of the first batch as the step should get it
 
@@ -91,8 +94,11 @@ class Source:
         """The samples, or None until validation has had batches to copy them from."""
         self._read(loader, turn)
         if self._stream is None:
-            if self._reading is not None:
-                return self._reading.samples
+            if (reading := self._reading) is not None:
+                size = sum(tensor.nbytes for tensor in trees.tensors(reading.samples.batch.tree).values())
+                if self.request.fresh or (size > MOST_KEPT and reading.repeatable):
+                    self._reading, self._read_for = None, ()
+                return reading.samples
             return None if self.probe.batch is None else Samples(self.probe.batch, self.probe.size, None)
         samples, order = self._stream.read(), self._order
         if samples is None or samples.index is None:
@@ -108,7 +114,8 @@ class Source:
             if self.probe.batch is None:
                 self._collect("step", None)
             return
-        key = (loader, len(loader.dataset), turn * self.request.fresh)
+        self._length = len(loader.dataset)
+        key = (loader, self._length, turn * self.request.fresh)
         if again or key != self._read_for:
             self._reading, self._read_for = None, ()  # before the next is read, to hold only one in memory
             try:
@@ -119,7 +126,6 @@ class Source:
                 in_order = type(getattr(loader.batch_sampler, "sampler", None)) is SequentialSampler
                 self._order = range(len(loader.dataset)) if in_order else None
                 if self.probe.batch is None:
-                    self._read_for = key
                     self._collect("step", f"the data set cannot be read in a process of our own ({error})")
             self._read_for = key
 
@@ -146,7 +152,7 @@ class Source:
         self._stream, self._reading = StreamSource(self.request, form, positions), None
 
     def _resolved(self, index: int) -> int:
-        return int(index + self._read_for[1]) if index < 0 and self._read_for else index
+        return index + self._length if index < 0 else index
 
     def _comes(self, index: int) -> bool:
         return self._resolved(index) in (self._order or ())

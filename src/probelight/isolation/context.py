@@ -1,5 +1,7 @@
 """The one place that keeps training untouched. Every pass over a user's model runs inside `isolated`."""
 
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -13,14 +15,19 @@ from probelight.isolation.patches import differentiable_kernels, eager_execution
 from probelight.isolation.randomness import borrowed_randomness
 from probelight.isolation.state import restored_state
 
+_SIGNALS = signal.valid_signals()
+_ONE_AT_A_TIME = threading.RLock()  # flags and patches are global, and two threads would undo them out of order
+
 
 @contextmanager
 def isolated(module: nn.Module, seed: int = 0) -> Iterator[None]:
-    """Inside, `module` is in eval mode with detached weights and autograd is on. Nothing done to it lasts."""
+    """A context in which `module` is in eval mode with detached weights and autograd is on. Nothing lasts."""
     if is_unbuilt(module):
         raise ProbelightError("The model has lazy layers that have not run yet. Call it on one batch first.")
     device = device_of(module)
     with (
+        _ONE_AT_A_TIME,
+        deferred_signals(),
         autograd_on(device),
         eager_execution(),
         without_checkpointing(),
@@ -39,11 +46,35 @@ def device_of(module: nn.Module) -> torch.device:
 
 
 def is_unbuilt(module: nn.Module) -> bool:
+    """Whether it has lazy layers that have not run yet."""
     return any(map(nn.parameter.is_lazy, chain(module.parameters(), module.buffers())))
 
 
 @contextmanager
+def deferred_signals() -> Iterator[None]:
+    """Holds signals back until the block's end, so that no handler sees our state or has its own work undone.
+
+    Python's own handler of Ctrl-C only raises, and stays.
+    """
+    received: list[int] = []
+
+    def deliver() -> None:
+        for number in dict.fromkeys(received):
+            signal.raise_signal(number)
+
+    with ExitStack() as undo:
+        undo.callback(deliver)
+        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            handler = signal.getsignal(number)
+            if callable(handler) and handler is not signal.default_int_handler:
+                undo.callback(signal.signal, number, handler)
+                signal.signal(number, lambda number, _: received.append(number))
+        yield
+
+
+@contextmanager
 def autograd_on(device: torch.device) -> Iterator[None]:
+    """Turns autograd on, and inference mode and autocast off."""
     # Anomaly mode would raise on a diverged model, whose maps we want to label instead.
     with (
         torch.inference_mode(False),
@@ -56,7 +87,7 @@ def autograd_on(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def resharded(module: nn.Module) -> Iterator[None]:
-    """FSDP2 keeps its own record of which weights are gathered, so the block starts and ends with none gathered."""
+    """Starts and ends the block with no weights gathered, because FSDP2 keeps its own record of which are."""
     units: list[Any] = [part for part in module.modules() if hasattr(type(part), "reshard")]
     for unit in units:
         unit.reshard()
@@ -69,7 +100,7 @@ def resharded(module: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def eval_mode(module: nn.Module) -> Iterator[None]:
-    """Sets the flags directly: an overridden `train()` may edit weights, as LoRA layers do when they merge."""
+    """Sets eval mode by the flags: an overridden `train()` may edit weights, as LoRA layers do when they merge."""
     with ExitStack() as undo:
         for part in module.modules():
             undo.callback(setattr, part, "training", part.training)  # TorchScript keeps it outside the snapshot state

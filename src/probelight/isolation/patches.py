@@ -1,9 +1,11 @@
 """Every change that we make to torch's own functions and global flags. Each lasts as long as its context."""
 
 import builtins
+import copy
 import inspect
 import io
 import os
+import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -12,8 +14,9 @@ from functools import partial, wraps
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.overrides import TorchFunctionMode
@@ -21,6 +24,8 @@ from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.data._utils import worker
 
 _MISSING = object()
+_TORCH_DRAWS = "rand randn randint randperm normal bernoulli multinomial poisson".split()
+_TENSOR_DRAWS = "uniform_ normal_ random_ bernoulli_ exponential_".split()
 
 
 @contextmanager
@@ -53,16 +58,64 @@ def replaced_in_this_thread(owner: Any, name: str, function: Callable[..., Any])
 
 
 @contextmanager
-def without_file_writes() -> Iterator[None]:
-    """Sends what this thread writes to the files that it opens to the null device."""
+def without_file_writes(only_appending: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    """Sends to the null device what this thread writes to the files that it opens.
+
+    While `only_appending()`, it can still make new files: a model may compile a kernel, and need its cache.
+    """
     real_open = builtins.open
 
     def open_to_read(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        writes = set(mode) & set("wax+") and not isinstance(file, int) and not kwargs.get("opener")
-        return real_open(*((os.devnull, mode.replace("x", "w")) if writes else (file, mode)), *args, **kwargs)
+        writes = set(mode) & set("a" if only_appending() else "wax+")
+        if writes and not isinstance(file, int) and not kwargs.get("opener"):
+            file, mode = os.devnull, mode.replace("x", "w")
+        return real_open(file, mode, *args, **kwargs)
 
     with replaced_in_this_thread(builtins, "open", open_to_read), replaced_in_this_thread(io, "open", open_to_read):
         yield
+
+
+class DrawSwitch:
+    """While it is `on`, other threads draw from these generators in the place of the global ones.
+
+    It is turned under its `lock`, so that no draw falls between the turn and the copying of the states.
+    """
+
+    def __init__(self) -> None:
+        self.python, self.cpu = random.Random(), torch.Generator()
+        self.numpy = np.random.RandomState(copy.copy(np.random.mtrand._rand._bit_generator))
+        self.on, self.lock, self._thread = False, threading.RLock(), threading.get_ident()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for library, generator in ((random, self.python), (np.random, self.numpy)):
+                originals = {
+                    name: function
+                    for name, function in vars(library).items()
+                    if isinstance(getattr(function, "__self__", None), type(generator))
+                }
+                undo.callback(vars(library).update, originals)
+                vars(library).update({x: self._either(originals[x], getattr(generator, x)) for x in originals})
+            for owner, draws in ((torch, _TORCH_DRAWS), (Tensor, _TENSOR_DRAWS)):
+                for name in draws:
+                    draw = getattr(owner, name)
+                    undo.enter_context(replaced(owner, name, self._either(draw, partial(self._from_cpu, draw))))
+            yield
+
+    def _either(self, original: Callable[..., Any], diverted: Callable[..., Any]) -> Callable[..., Any]:
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == self._thread:
+                return original(*args, **kwargs)
+            with self.lock:
+                return (diverted if self.on else original)(*args, **kwargs)
+
+        return draw
+
+    def _from_cpu(self, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device") or next((x.device for x in args if isinstance(x, Tensor)), "cpu")
+        by_default = kwargs.get("generator") is None and torch.device(device).type == "cpu"
+        return draw(*args, **kwargs | ({"generator": self.cpu} if by_default else {}))
 
 
 def as_loader_worker(dataset: Any, seed: int) -> AbstractContextManager[Any]:

@@ -1,4 +1,4 @@
-"""Scratch state: whatever is written to a model or a data set inside the block is undone at its end.
+"""Undoing whatever is written to a model's attributes.
 
 Objects keep their identity, so closures, bound methods and compiled wrappers go on working. What changes is what they
 hold. Weights become detached views whose writes are undone, other tensors become copies, and every container gets its
@@ -8,54 +8,72 @@ contents back.
 import dataclasses
 import inspect
 import operator
-import sys
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from itertools import chain
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import Dataset, Sampler
 
-from probelight.isolation.randomness import GENERATORS, borrow_generator
+from probelight.core.libraries import is_framework
+from probelight.isolation.randomness import GENERATORS, borrow_generator, generators_named_by
 from probelight.isolation.weights import restored_weights
 
 # A longer container is data, such as file names or a vocabulary. It is restored, but its items are not visited.
 LONGEST_VISITED = 2048
+_ENTRIES = re.compile(r"forward|__call__|__getitem__|\w+_step|\w+_batch_transfer")
 
 
 @contextmanager
-def restored_state(roots: Iterable[Any], seed: int) -> Iterator[None]:
+def restored_state(roots: Iterable[Any], seed: int, data: bool = False) -> Iterator[None]:
+    """Puts back all that `roots` hold, and seeds their generators meanwhile. Data sets count only with `data`."""
     roots = list(roots)
     with ExitStack() as undo:
-        snapshot = _Snapshot(seed, undo)
+        snapshot = _Snapshot(seed, undo, data)
         for root in roots:
             snapshot.enter(root, in_model=False)
+        for generator in generators_named_by([*snapshot.functions, *chain(*map(_code_run_by, snapshot.classes))]):
+            snapshot.stand_in(generator, in_model=False)
         with restored_weights([*roots, *(value for _, value in snapshot.seen.values())]):
             yield
 
 
 class _Snapshot:
-    def __init__(self, seed: int, undo: ExitStack) -> None:
-        self.seed = seed
-        self.undo = undo
+    """Walks objects, and notes in `undo` how to put each back."""
+
+    def __init__(self, seed: int, undo: ExitStack, data: bool) -> None:
+        self.seed, self.undo, self.data = seed, undo, data
+        self.classes: set[type] = set()
+        self.functions: list[FunctionType] = []
         self.seen: dict[int, tuple[Any, Any]] = {}  # the original is held so that its id is not used again
         # Most are a module's unused hook tables. An undo step for each would wake the garbage collector.
         self.empty: list[Any] = []
         undo.callback(self.clear_empty)
 
     def enter(self, owner: Any, in_model: bool) -> None:
-        if not hasattr(owner, "__dict__") or inspect.isroutine(owner) or inspect.isclass(owner):
+        self.functions += [owner] * (type(owner) is FunctionType)
+        if inspect.isroutine(owner) or inspect.isclass(owner):
+            return
+        if isinstance(owner, Dataset | Sampler) and not self.data:
+            return  # our passes do not read it, and a thread of the user's may
+        self.classes.add(type(owner))
+        for name, slot in vars(type(owner)).items() if hasattr(owner, "__slots__") else ():
+            if inspect.ismemberdescriptor(slot) and hasattr(owner, name):
+                self.undo.callback(object.__setattr__, owner, name, getattr(owner, name))
+                object.__setattr__(owner, name, self.stand_in(getattr(owner, name), in_model))
+        if not hasattr(owner, "__dict__"):
             return
         if isinstance(owner, nn.Module) and is_sharded(owner):
             self.seen[id(owner._parameters)] = (owner._parameters, owner._parameters)  # FSDP swaps these itself
-        # A data set's tensors are its samples: too large to copy, and only read.
-        self.stand_in(vars(owner), isinstance(owner, nn.Module) or (in_model and not isinstance(owner, Dataset)))
+        self.stand_in(vars(owner), in_model or isinstance(owner, nn.Module))
 
     def stand_in(self, value: Any, in_model: bool) -> Any:
-        """What takes the place of `value` in the block. Only tensors, arrays and tuples of them, are replaced."""
+        """What takes the place of `value` in the block. Only a model's tensors and arrays are replaced, by copies."""
         if value is None or isinstance(value, str | int | float):
             return value
         if id(value) in self.seen:
@@ -98,23 +116,31 @@ class _Snapshot:
 
 
 def _is_safe_to_enter(value: Any) -> bool:
-    """Modules, transforms, records and the user's own helpers. A Trainer or a queue may be in use by other threads."""
+    """Whether this is a module, a transform, a record or a helper. Other threads may use a Trainer or a queue."""
     if callable(value) or dataclasses.is_dataclass(value) or isinstance(value, Dataset | Sampler | SimpleNamespace):
         return True
+    bases = [base.__module__ for base in type(value).__mro__[:-1] if base.__module__ not in ("abc", "typing")]
     attributes = getattr(value, "__dict__", {}).values()
-    return _is_users_class(type(value)) and not any(type(x).__module__ in ("threading", "_thread") for x in attributes)
-
-
-def _is_users_class(kind: type) -> bool:
-    def is_library(name: str) -> bool:
-        file = getattr(sys.modules.get(name), "__file__", None) or ""
-        return name.partition(".")[0] in sys.stdlib_module_names or "-packages" in file
-
-    return not any(
-        is_library(base.__module__)
-        for base in kind.__mro__
-        if base.__module__ not in ("abc", "typing") and base is not object
+    return not any(map(is_framework, bases)) and all(
+        type(x).__module__ not in ("threading", "_thread") for x in attributes
     )
+
+
+def _code_run_by(kind: type) -> list[FunctionType]:
+    """The methods through which our passes enter a class, and those that they name."""
+    methods = {
+        name: x
+        for base in kind.__mro__[::-1]
+        if not is_framework(base.__module__)
+        for name, x in vars(base).items()
+        if type(x) is FunctionType
+    }
+    pending, found = [name for name in methods if _ENTRIES.fullmatch(name)], {}
+    while pending:
+        if (name := pending.pop()) in methods and name not in found:
+            found[name] = methods[name]
+            pending += methods[name].__code__.co_names
+    return list(found.values())
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -165,7 +165,7 @@ class MonitorCallback(Callback):
     def _run(self, trainer: Any, module: Any, stage: str) -> dict[str, float]:
         moment = Moment(stage, trainer.current_epoch, internals.logging_step(trainer))
         scalars = self._monitor.run(module, TrainerLoop(trainer), moment)
-        trainer.should_stop |= any(results.stop_training for results in self._monitor.results.values())
+        trainer.should_stop |= self._monitor.stop_training
         return scalars
 
 

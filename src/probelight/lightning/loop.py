@@ -6,11 +6,11 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from probelight.core import trees
 from probelight.core.batch import Batch
-from probelight.core.libraries import defines, is_a
+from probelight.core.libraries import defines, is_a, is_framework
 from probelight.data.samples import Samples
 from probelight.inspection.step.dry_run import Step
 from probelight.isolation.context import isolated
@@ -19,6 +19,8 @@ from probelight.lightning import internals
 from probelight.lightning.strategies import ranks_of
 from probelight.monitor.loop import Loop
 from probelight.output.loggers.routing import Writer, writers_for
+
+BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class TrainerLoop(Loop):
@@ -60,10 +62,13 @@ class TrainerLoop(Loop):
             yield
 
     def as_step_gets_it(self, model: nn.Module, samples: Samples, loader: int) -> Batch:
-        """A copy of the samples, after the conversion and the batch hooks that Lightning applies."""
+        """The samples after the conversion and the batch hooks that Lightning applies."""
         if samples.form != "loader":
             return super().as_step_gets_it(model, samples, loader)
-        tree = self.trainer.precision_plugin.convert_input(trees.map_tensors(samples.batch.tree, torch.clone))
+        owners = [owner for owner in (model, self.datamodule) if owner is not None]
+        has_hooks = any(not is_framework(getattr(owner, hook).__module__) for owner in owners for hook in BATCH_HOOKS)
+        tree = trees.map_tensors(samples.batch.tree, torch.clone if has_hooks else Tensor.detach)  # they may edit it
+        tree = self.trainer.precision_plugin.convert_input(tree)
         tree = internals.before_batch_transfer(model, tree, loader)
         return Batch.of(self.trainer.strategy.batch_to_device(tree, dataloader_idx=loader), samples.batch.size)
 

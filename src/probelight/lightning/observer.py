@@ -40,9 +40,12 @@ class Observer:
             finally:
                 recorder.stop()
 
-        unwrap.enter_context(replaced(module, step.name, recorded))
-        self._undo.callback(recorder.stop)
-        recorder.start()
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._undo.callback(recorder.stop)
+            recorder.start()
+            unwrap.enter_context(replaced(module, step.name, recorded))
+            on_failure.pop_all()
 
     def close(self) -> None:
         self._undo.close()

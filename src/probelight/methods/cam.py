@@ -151,8 +151,14 @@ class EigenCAM(LayerMethod):
         centred = activation - activation.mean(2, keepdim=True)
         finite = centred.nan_to_num(0, 0, 0)
         if centred.shape[1] <= centred.shape[2]:  # decompose the smaller of the two Gram matrices
-            direction = torch.linalg.eigh(finite @ finite.mT).eigenvectors[..., -1:]
+            direction = _first_eigenvector(finite @ finite.mT)
         else:
-            direction = F.normalize(finite @ torch.linalg.eigh(finite.mT @ finite).eigenvectors[..., -1:], eps=1e-30)
+            direction = F.normalize(finite @ _first_eigenvector(finite.mT @ finite), eps=1e-30)
         component: Tensor = (direction * centred).sum(1)
         return torch.where((component * centred.sum(1)).sum(1, keepdim=True) < 0, -component, component)
+
+
+def _first_eigenvector(symmetric: Tensor) -> Tensor:
+    """The eigenvector of each matrix's largest eigenvalue, as a column. Apple's MPS has no `eigh`."""
+    vectors: Tensor = torch.linalg.eigh(symmetric.cpu() if symmetric.is_mps else symmetric).eigenvectors
+    return vectors[..., -1:].to(symmetric.device)

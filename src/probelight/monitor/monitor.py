@@ -19,9 +19,10 @@ from probelight.data.probe import Probe
 from probelight.data.samples import Form, Request, Samples
 from probelight.data.source import Source
 from probelight.execution.chunks import Chunker
+from probelight.inspection.step.checking import CheckedStep
 from probelight.monitor.faults import Faults
 from probelight.monitor.loop import Loop
-from probelight.monitor.observing import RealStep, StepCheck, check_real_step
+from probelight.monitor.observing import REFUSED, RealStep, StepCheck, check_real_step
 from probelight.monitor.probe_state import ProbeState
 from probelight.monitor.progress import showing_progress
 from probelight.monitor.ranks import Ranks
@@ -41,7 +42,7 @@ RAN_OUT = (
 
 
 class Monitor:
-    """All that a callback does, without Lightning. `results` holds those of the last run, by probe."""
+    """All that a callback does, without Lightning."""
 
     def __init__(
         self,
@@ -52,18 +53,13 @@ class Monitor:
         history: HistoryWriter | None = None,
     ) -> None:
         given_naming(config)  # refuses wrong names now
-        self.analysis, self.probes, self.config, self.messages, self.history = (
-            analysis,
-            probes,
-            config,
-            messages,
-            history,
-        )
+        self.analysis, self.probes, self.config = analysis, probes, config
+        self.messages, self.history = messages, history
         self.chunker = Chunker(config.chunk_size)
         self.faults = Faults(messages, raise_all=config.on_error == "raise")
         self.schedule = Schedule(config, messages)
-        self.results: dict[str, Results] = {}
-        self.latest: dict[str, Attribution] = {}  # the maps among them
+        self.latest: dict[str, Attribution] = {}  # the last run's maps
+        self.stop_training = False  # the last run asks for it
         self._states: dict[str, ProbeState] = {}  # by prefix: validation and test each have their own
         self._prefix = self._card = ""
         self._files = BoundedFiles()
@@ -120,30 +116,33 @@ class Monitor:
         with self.schedule.charging(), torch.inference_mode(False):
             for state, source in probes if self._works_on(loop.ranks) else ():
                 if real.first:
-                    state.check = StepCheck(None, "", refused=True)  # unless the check ends
+                    state.check = REFUSED  # unless the check ends
                     with self.faults.guard(f"The run{state.label}"):
                         state.check = self._check(model, loop, source, real)
-                if loop.ranks.rank == 0 and not (state.check and state.check.refused):
+                if loop.ranks.rank == 0 and state.check is not REFUSED:
+                    check, state.check = state.check, REFUSED  # unless the offer ends
                     with self.faults.guard("Taking the probe"):
-                        self._offer(model, loop, state, source, real)
+                        self._offer(model, loop, check.step if check else None, source, real)
+                        state.check = check
 
     def run(self, model: nn.Module, loop: Loop, moment: Moment) -> dict[str, float]:
         """Runs the analysis on every probe and writes the results. Returns the scalars, on every rank."""
-        started, record, self.results = time.perf_counter(), Record(moment, files=self._files), {}
+        started, record, by_probe = time.perf_counter(), Record(moment, files=self._files), {}
         progress = showing_progress(self.chunker, self.messages.speaker, loop.shows_progress)
         with self.schedule.charging(ends_run=True), torch.inference_mode(False), progress:
             for run in self._runs(model, loop, moment):
                 if (results := run.results(self.analysis)) is not None:
-                    self.results[run.state.name] = results
+                    by_probe[run.state.name] = results
                     if loop.ranks.rank == 0:
                         self._add(record, results, run.state)
-            self.latest = attributions_in(self.results)
+            self.latest = attributions_in(by_probe)
+            self.stop_training = any(results.stop_training for results in by_probe.values())
             if self.chunker.ran_out:
                 self.faults.note("memory", RAN_OUT.format(self.chunker.size))
-            if not record.is_empty or any(results.panels or results.texts for results in self.results.values()):
+            if not record.is_empty or any(results.panels or results.texts for results in by_probe.values()):
                 record.scalars[f"{self._prefix}/seconds"] = time.perf_counter() - started + self.schedule.before_run
                 if loop.ranks.rank == 0:
-                    self._write(loop, record)
+                    self._write(loop, record, by_probe)
             everyone = [heard for heard in loop.ranks.gather((record.scalars, self.faults.found)) if heard]
         self.faults.settle([fault for _, faults in everyone for fault in faults])
         return everyone[0][0]
@@ -158,9 +157,16 @@ class Monitor:
     def state_dict(self) -> dict[str, Any]:
         """The state for a checkpoint. The seed chooses the samples, so a digest of them is enough."""
         fingerprints = {prefix: state.fingerprint for prefix, state in self._states.items() if state.fingerprint}
-        state = {"version": STATE_VERSION, "validations": self.schedule.validations, "fingerprints": fingerprints}
-        history = {} if self.analysis.section else {"history": self.history and self.history.state()}
-        return state | history | self.analysis.state_dict(self.config)
+        state: dict[str, Any] = {
+            "version": STATE_VERSION,
+            "validations": self.schedule.validations,
+            "fingerprints": fingerprints,
+        }
+        if self.history is not None:
+            state |= {"history": self.history.run_id, "history_entries": self.history.entries}
+        elif not self.analysis.section:
+            state["history"] = None
+        return state | self.analysis.state_dict(self.config)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("version") != STATE_VERSION:
@@ -173,7 +179,7 @@ class Monitor:
         for prefix, fingerprint in state["fingerprints"].items():
             self._state(prefix).fingerprint = fingerprint
         if self.history is not None and state["history"] is not None:
-            self.history.begin(state["history"])
+            self.history.begin(state["history"], state.get("history_entries"))
         self.analysis.load_state_dict(state)
 
     def _state(self, prefix: str) -> ProbeState:
@@ -203,8 +209,7 @@ class Monitor:
         with loop.isolated(model, config.seed), loop.ranks.alone(), loop.precision(model, real.batch):
             return check_real_step(step, real, self.analysis.wish(config), can_collect)
 
-    def _offer(self, model: nn.Module, loop: Loop, state: ProbeState, source: Source, real: RealStep) -> None:
-        checked = state.check and state.check.step
+    def _offer(self, model: nn.Module, loop: Loop, checked: CheckedStep | None, source: Source, real: RealStep) -> None:
         if checked and checked.way == "real steps":
             source.collect_from_model()
         source.offer(real.batch, "step", real.first, real.whole_validation)
@@ -223,7 +228,7 @@ class Monitor:
             samples = loader = None
             with self.faults.guard("Taking the probe"):
                 loader = source.loader_among(loaders)
-                if ranks.rank == 0 and not (state.check and state.check.refused):
+                if ranks.rank == 0 and state.check is not REFUSED:
                     samples = source.read(loader, number)
                     if source.collects and not loop.validates:
                         raise ProbelightError("The training set cannot be read by us. Pass `probe=Probe(batch=...)`.")
@@ -249,9 +254,9 @@ class Monitor:
         with self.faults.guard(f"Drawing{state.label}"):
             add_media(record, state.prefix, results, timelines)
 
-    def _write(self, loop: Loop, record: Record) -> None:
+    def _write(self, loop: Loop, record: Record, by_probe: dict[str, Results]) -> None:
         if not self.analysis.section and not self.config.private:
-            card = about(self.messages.information, self.results.values())
+            card = about(self.messages.information, by_probe.values())
             if card != self._card:
                 record.texts[f"{self._prefix}/about"] = self._card = card
         writers = []
@@ -262,4 +267,4 @@ class Monitor:
                 write(record)
         if self.history is not None:
             with self.faults.guard(f"Saving to {self.history.path}"):
-                self.history.save(record.moment, record.scalars, {} if self.config.private else self.results)
+                self.history.save(record.moment, record.scalars, {} if self.config.private else by_probe)

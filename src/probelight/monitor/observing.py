@@ -40,7 +40,9 @@ class StepCheck:
 
     step: CheckedStep | None
     text: str
-    refused: bool = False
+
+
+REFUSED = StepCheck(None, "failed")
 
 
 def check_real_step(step: Step, real: RealStep, wish: Wish, can_collect: bool) -> StepCheck:

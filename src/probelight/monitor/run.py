@@ -25,7 +25,7 @@ from probelight.inspection.step.program import PASS_FORWARD
 from probelight.inspection.step.signature import by_signature
 from probelight.monitor.faults import Faults
 from probelight.monitor.loop import Loop
-from probelight.monitor.observing import OWN_FORWARD, UNCHECKED, StepCheck, check_dry_run
+from probelight.monitor.observing import OWN_FORWARD, REFUSED, UNCHECKED, StepCheck, check_dry_run
 from probelight.monitor.probe_state import ProbeState
 from probelight.objectives.objective import MADE_BY_STEP
 
@@ -150,7 +150,7 @@ class Run:
                     raise
                 messages.inform(f"there is no run before training, because it needs a real step. {error}")
                 return None
-        if state.check.refused:
+        if state.check is REFUSED:
             return None
         checked = state.check.step
         state.follow_step(checked.outline if checked else None)

@@ -11,7 +11,7 @@ from torch import Tensor
 from probelight.core import trees
 from probelight.core.messages import ArgumentError
 from probelight.core.outcome import NO_LABEL, Outcome
-from probelight.core.rows import select
+from probelight.core.rows import select, sent
 from probelight.core.trees import Path
 from probelight.inspection.call import Call
 from probelight.inspection.operations import Squash
@@ -77,7 +77,7 @@ class Objective:
 
     def _choose(self, positions: Tensor, label: Tensor | None, prediction: Tensor) -> Tensor:
         if isinstance(self.target, Tensor):
-            return self.target.to(positions.device, non_blocking=True)[positions]
+            return sent(self.target, positions.device)[positions]
         if label is None or self.target == "predicted":
             return prediction
         return torch.where(label == NO_LABEL, prediction, label)

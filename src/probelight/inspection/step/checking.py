@@ -21,7 +21,7 @@ from probelight.inspection.step.dry_run import Step
 from probelight.inspection.step.losses import FAMILIES, LossSite
 from probelight.inspection.step.program import PASS_FORWARD, Program, caught_labels, without_ignored
 from probelight.inspection.step.recording import CHECKED_ROWS, Event, Recording, sketch_of, upstream_events
-from probelight.inspection.step.replay import has_batch_numbers, has_sizes
+from probelight.inspection.step.replay import has_batch_numbers, has_sizes, numbers_in
 from probelight.inspection.step.uses import Use, look_inside, output_behind, uses_in
 from probelight.isolation.context import device_of
 
@@ -67,7 +67,9 @@ class CheckedStep:
     def prepared_in(self, recording: Recording) -> Batch:
         """What the model and the loss got for the samples of another step."""
         program = self.program if recording is self.program.recording else programs_in(recording, self.wish)[0]
-        if list(program.aliases) != list(self.program.aliases):
+        alike = program.size == self.program.size and has_batch_numbers(program.model_events)
+        numbers = [list(map(numbers_in, one.model_events)) for one in (program, self.program) if alike]
+        if list(program.aliases) != list(self.program.aliases) or numbers[:1] != numbers[1:]:
             raise ProbelightError(
                 f"`{self.step.name}` does not call the model in the same way each time. {PASS_FORWARD}"
             )
@@ -138,12 +140,7 @@ def check_step(step: Step, recording: Recording, wish: Wish, can_collect: bool) 
     program, failure = programs[0], ""
     if program.use.family == "embeddings" and wish.needs_score and not wish.whole_output:
         raise ProbelightError(EMBEDDINGS)
-    ways: list[Way] = []
-    if not has_batch_numbers(program.model_events):
-        ways += ["replay"] if not program.needs_step else []
-        ways += ["real steps" if can_collect else "dry run"]
-    ways += ["whole step"] if program.use.loss else []
-    for way in ways:
+    for way in _ways(program, can_collect):
         for resize in (True, False) if way != "whole step" and has_sizes(recording.events) else (False,):
             checked = CheckedStep(step, wish, program, way, resize, False, *_describe(step, programs, way))
             try:
@@ -159,6 +156,16 @@ def check_step(step: Step, recording: Recording, wish: Wish, can_collect: bool) 
         f"Our pass does not give the scores of the real `{step.name}`{failure}, so nothing is drawn. A sample's scores "
         f"may depend on the rest of its batch, or on state that the step sets and takes back. {PASS_FORWARD}"
     )
+
+
+def _ways(program: Program, can_collect: bool) -> list[Way]:
+    """The ways that may be right for this program, from the one that runs the least of the user's code."""
+    whole: list[Way] = ["whole step"] if program.use.loss else []
+    real: list[Way] = ["real steps"] if can_collect else []
+    if has_batch_numbers(program.model_events):
+        return real + whole  # the real steps show whether those numbers stay the same
+    replayed: list[Way] = [] if program.needs_step else ["replay"]
+    return replayed + (real or ["dry run"]) + whole
 
 
 def programs_in(recording: Recording, wish: Wish) -> list[Program]:
@@ -204,7 +211,8 @@ def _describe(step: Step, programs: list[Program], way: Way) -> tuple[tuple[str,
 
     def name(use: Use) -> str:
         outputs = _names_of(use)[:1] if len(use.call.outputs) > 1 else []
-        return f"`{paths.get(use.call.module or step.model, type(use.call.module).__name__)}{''.join(f'[{x}]' for x in outputs)}`"
+        module = paths.get(use.call.module or step.model, type(use.call.module).__name__)
+        return f"`{module}[{outputs[0]}]`" if outputs else f"`{module}`"
 
     use, *others = (program.use for program in programs)
     computed = use.scores is not None and output_behind(use.scores).producer is not use.call
@@ -225,7 +233,8 @@ def _describe(step: Step, programs: list[Program], way: Way) -> tuple[tuple[str,
     ties = [
         other for other in others if not use.loss and other.call is not use.call and other.supervised == use.supervised
     ]
-    ties = [other for other in ties if _is_trained(other) == _is_trained(use)]
+    ties = [other for other in ties if _is_trained(other) == _is_trained(use) and use.family != "embeddings"]
+    ties = [other for other in ties if use.scores is None or other.scores is not use.scores]
     listed = ", ".join(dict.fromkeys(map(name, [use, *ties])))
     doubt = f"`{step.name}` computes several outputs, with {listed}. The first is explained. {PASS_FORWARD}"
     return tuple(remarks), doubt if ties else None
@@ -236,7 +245,14 @@ def _is_trained(use: Use) -> bool:
 
 
 def _check(checked: CheckedStep) -> str:
-    """Runs the first real samples in a batch of another size, beside a sample that was not there."""
+    try:
+        return _check_beside_strangers(checked, outlying=True)
+    except Exception:  # the model may refuse values outside its range
+        return _check_beside_strangers(checked, outlying=False)
+
+
+def _check_beside_strangers(checked: CheckedStep, outlying: bool) -> str:
+    """Runs the first real samples in a batch of another size, beside samples that were not there."""
     program, model = checked.program, checked.step.model
     batch, real = program.recording.batch, program.sketches()
     prepared = checked.way == "real steps"
@@ -248,7 +264,7 @@ def _check(checked: CheckedStep) -> str:
         rows = batch.size  # a detector pads its images to one size, so they must stay together
     else:
         rows = min(batch.size, CHECKED_ROWS)
-        batch = _with_stranger(batch, rows)
+        batch = _with_strangers(batch, rows, outlying)
     real = {
         path: sketch[:rows] if len(real) == 1 else sketch[: min(rows, CHECKED_ROWS)] for path, sketch in real.items()
     }
@@ -294,11 +310,20 @@ def _scores_at_loss(checked: CheckedStep, exact: Batch) -> dict[Path, Tensor]:
     return {(): sketch_of(call.function(call.arguments.take(range(call.size)).tree))}
 
 
-def _with_stranger(batch: Batch, rows: int) -> Batch:
-    """The first `rows` samples, and then altered ones that bring the batch to another size."""
-    extra = batch.take([rows - 1] * (1 + (rows + 1 == batch.size)))
-    halved = trees.map_tensors(extra.tree, lambda x: x / 2 if x.is_floating_point() and x.ndim > 1 else x)
-    return batch.take(range(rows)).join(Batch.of(halved, extra.size))
+def _with_strangers(batch: Batch, rows: int, outlying: bool) -> Batch:
+    """The first `rows` samples, and then altered ones that bring the batch to another size.
+
+    Those are halved or, if `outlying`, far outside the batch's range, so that any statistic of the batch moves.
+    """
+    extra = batch.take([rows - 1] * (2 + (rows + 2 == batch.size)))
+
+    def altered(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point() or tensor.ndim < 2 or len(tensor) != extra.size:
+            return tensor
+        shifts = tensor.new_tensor([16, -8, 4][: extra.size]).view(-1, *[1] * (tensor.ndim - 1))
+        return tensor + shifts * tensor.nan_to_num(0, 0, 0).abs().max() if outlying else tensor / 2
+
+    return batch.take(range(rows)).join(Batch.of(trees.map_tensors(extra.tree, altered), extra.size))
 
 
 def _sizes(batch: Batch) -> list[Shape]:

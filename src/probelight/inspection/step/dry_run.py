@@ -32,7 +32,12 @@ class Step:
     trained: Collection[nn.Module] = ()
     precision: Callable[[], AbstractContextManager[Any]] = nullcontext
 
-    def run(self, tree: Any, log: Callable[[Mapping[str, Any]], None] = lambda _: None) -> Any:
+    def run(
+        self,
+        tree: Any,
+        log: Callable[[Mapping[str, Any]], None] = lambda _: None,
+        in_model: Callable[[], bool] = lambda: False,
+    ) -> Any:
         """Runs the step without letting it write to files, or reach the optimizers or other ranks."""
         method = getattr(self.model, self.name)
         parameters = inspect.signature(method).parameters
@@ -43,7 +48,7 @@ class Step:
             "log_dict": lambda dictionary, *_, **__: log(dictionary),
         }
         with ExitStack() as undo:
-            undo.enter_context(without_file_writes())
+            undo.enter_context(without_file_writes(only_appending=in_model))
             for name in filter(partial(hasattr, self.model), stand_ins):
                 undo.enter_context(replaced(self.model, name, stand_ins[name]))
             return method(first, *[BATCH_INDEX, self.loader][: positional - 1])
@@ -81,7 +86,7 @@ class Step:
             with suppress(Stop), self.precision():
                 recorder.start()
                 recorder.enter_step()
-                reported |= returned_values(self.run(tree, log))
+                reported |= returned_values(self.run(tree, log, lambda: recorder.busy))
         except Exception:
             if not seen_model:
                 raise

@@ -14,10 +14,9 @@ from probelight.core.messages import ProbelightError
 from probelight.core.outcome import NO_LABEL
 from probelight.core.trees import Path
 from probelight.inspection.call import Call, Supervision, parameters_of
-from probelight.inspection.step.recorder import OUTSIDE
 from probelight.inspection.step.recording import Event, Recording, Value, upstream_events
-from probelight.inspection.step.replay import has_batch_numbers, replay
-from probelight.inspection.step.uses import Use, fields_of, output_behind
+from probelight.inspection.step.replay import fields_of, has_batch_numbers, replay
+from probelight.inspection.step.uses import Use, output_behind
 
 PASS_FORWARD = "Pass `forward=`, a function (module, batch) -> output."
 
@@ -106,7 +105,7 @@ class Program:
             *filter(None, [self.use.labels]),
             *(x for event in events for x in event.inputs.values()),
         ]
-        return has_batch_numbers(events) or any(x.single or OUTSIDE in x.fields for x in values)
+        return has_batch_numbers(events) or any(x.single or x.from_outside for x in values)
 
     @property
     def may_reorder(self) -> bool:
@@ -151,15 +150,13 @@ class Program:
     def _is_too_late(self, value: Value, cut: Collection[Value]) -> bool:
         if value.shape[:1] != (self.size,):
             return True  # time comes first, or tiles are folded into the batch
-        sources = [x for event in upstream_events([value]) for x in event.inputs.values() if x.from_data]
+        sources = [x for event in upstream_events([value]) for x in event.inputs.values() if x.field is not None]
         if len(value.shape) == 2 and any(
             len(x.shape) > 2 and math.prod(x.shape) == math.prod(value.shape) for x in sources
         ):
             return True  # a flattened image
         # Of two ways from one field into the model, each would show only a part of the evidence.
-        return value.floating and any(
-            x is not value and x.floating and x.fields & value.fields and OUTSIDE not in x.fields for x in cut
-        )
+        return value.floating and any(x is not value and x.floating and x.fields & value.fields for x in cut)
 
     def _aliases(self) -> dict[Hashable, list[Hashable]]:
         """For each input a key, and what a user may call it: the most telling name first."""
@@ -168,7 +165,7 @@ class Program:
             in_batch = [
                 name
                 for path in value.fields
-                if len(value.fields) == 1 and path != OUTSIDE
+                if len(value.fields) == 1 and not value.from_outside
                 for name in (trees.dotted(path), *path[-1:])
             ]
             in_call: list[Hashable] = []

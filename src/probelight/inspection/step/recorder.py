@@ -21,19 +21,20 @@ from probelight.core.batch import Batch
 from probelight.core.libraries import is_a
 from probelight.core.trees import Path
 from probelight.inspection.operations import Interceptor, Operation
-from probelight.inspection.step.recording import Event, Recording, Value, Weight, sketch_of, upstream_events
+from probelight.inspection.step.recording import OUTSIDE, Event, Recording, Value, Weight, sketch_of, upstream_events
 from probelight.isolation.patches import StepWatch
 from probelight.isolation.weights import memory_of
 
 _SIZES = {"size", "len", "shape", "numel"}
 _NUMBERS = {"item", "tolist", "numpy", "array", "int", "float", "index"}
-OUTSIDE: Path = ("made outside torch",)  # stands for the field of a tensor that NumPy or a tokenizer made
+_FROM_PYTHON = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
 class StepRecorder(Interceptor):
     """Serves one step. `trained` are the modules that own a parameter which is being trained.
 
     `recording` is None once compiled code has hidden a part of the step, or the recorder itself has failed.
+    It is `busy` while an event runs.
     """
 
     def __init__(self, model: nn.Module, batch: Any, copy: Batch, trained: Collection[nn.Module]) -> None:
@@ -41,7 +42,7 @@ class StepRecorder(Interceptor):
         self.recording: Recording | None = Recording(copy)
         self.on_event: Callable[[Event | None], None] = lambda _: None  # gets None when numbers leave torch
         self._model, self._trained, self._size = model, trained, copy.size
-        self._thread, self._busy, self._in_step = threading.get_ident(), False, False
+        self._thread, self.busy, self._in_step = threading.get_ident(), False, False
         self._read_size = self._read_numbers = False
         self._watch = StepWatch(self, self._on_call, self._abandon)
         self._values: Any = WeakIdKeyDictionary()
@@ -64,7 +65,8 @@ class StepRecorder(Interceptor):
     def enter_step(self) -> None:
         """Marks the end of the hooks. From here on, a direct call of a module's `forward` is seen too."""
         self._in_step = True
-        self._watch.follow_forward(self._model)
+        with self._bookkeeping():
+            self._watch.follow_forward(self._model)
 
     def stop(self) -> None:
         self._watch.stop()
@@ -74,7 +76,7 @@ class StepRecorder(Interceptor):
 
     def _on_call(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         run = partial(function, module, *args, **kwargs)
-        if self._busy or threading.get_ident() != self._thread:
+        if self.busy or threading.get_ident() != self._thread:
             return run()
         with self._watch.paused():
             if self._is_one_event(module, (args, kwargs)):
@@ -96,11 +98,11 @@ class StepRecorder(Interceptor):
             written = None if module is not None else _written_by(Operation(function, args, kwargs))
             if written is not None:
                 self._before_write(written)
-        self._busy = True
+        self.busy = True
         try:
             result = run()
         finally:
-            self._busy = False
+            self.busy = False
         if event is not None and self.recording is not None:
             told: list[Event | None] = []
             with self._bookkeeping():
@@ -120,7 +122,7 @@ class StepRecorder(Interceptor):
 
     def _abandon(self) -> None:
         """Compiled code is about to run. It must find no trace of us."""
-        if not self._busy and threading.get_ident() == self._thread:
+        if not self.busy and threading.get_ident() == self._thread:
             self.recording = None
             self.stop()
 
@@ -175,6 +177,7 @@ class StepRecorder(Interceptor):
             "fields": fields,
             "weighted": applies_weights or any(value.weighted for value in inputs),
             "trained": any(part in self._trained for part in parts) or any(value.trained for value in inputs),
+            "outside": (event.name in _FROM_PYTHON and self._may_come_from_batch) or any(x.outside for x in inputs),
             "filtered": bool(masks) or any(value.filtered for value in inputs),
         }
         if written is not None and memory_of(written) not in self._written:
@@ -194,6 +197,8 @@ class StepRecorder(Interceptor):
         return [event]
 
     def _assign(self, tensor: Tensor, value: Value) -> Value:
+        if value.outside and not value.fields and not value.weighted and value.shape[:1] == (self._size,):
+            value.fields = frozenset([(OUTSIDE, id(value))])
         self._values[tensor] = value
         if (memory := memory_of(tensor)) is not None:
             self._sharing.setdefault(memory, WeakValueDictionary())[id(tensor)] = tensor
@@ -213,8 +218,12 @@ class StepRecorder(Interceptor):
         for other in self._sharers(tensor):
             if other.dtype == tensor.dtype and other.is_set_to(tensor):
                 return self._assign(tensor, self._values[other])
-        from_batch = tensor.shape[:1] == (self._size,) and (self._read_numbers or self._has_plain_fields)
-        return self._assign(tensor, _value_like(tensor, constant=tensor, fields=frozenset([OUTSIDE] * from_batch)))
+        return self._assign(tensor, _value_like(tensor, constant=tensor, outside=self._may_come_from_batch))
+
+    @property
+    def _may_come_from_batch(self) -> bool:
+        """Whether the step's Python data may be made of the batch's: its texts, or numbers taken from its tensors."""
+        return self._read_numbers or self._has_plain_fields
 
     def _sharers(self, tensor: Tensor) -> list[Tensor]:
         """The known tensors that share its memory."""

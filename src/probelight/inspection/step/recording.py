@@ -13,6 +13,7 @@ from probelight.core.trees import Path
 
 CHECKED_ROWS = 3
 SKETCH_WIDTH = 2048
+OUTSIDE = "made outside torch"  # starts the path that stands for the field of what NumPy or a tokenizer made
 
 Weight = tuple[nn.Module, str]  # a parameter or buffer, by its owner and its name there
 
@@ -34,6 +35,7 @@ class Value:
     weighted: bool = False  # it depends on parameters
     trained: bool = False  # on parameters that are being trained
     single: bool = False  # it belongs to one sample of a list
+    outside: bool = False  # it was made from Python data, at a time when that may have been the batch's
     filtered: bool = False  # a mask chose its rows
     sketch: Tensor | None = None  # some of its real numbers, if it is the model's
 
@@ -45,6 +47,10 @@ class Value:
     def from_data(self) -> bool:
         """Whether it comes from the batch without going through the model."""
         return bool(self.fields) and not self.weighted
+
+    @property
+    def from_outside(self) -> bool:
+        return any(path[:1] == (OUTSIDE,) for path in self.fields)
 
     @property
     def floating(self) -> bool:

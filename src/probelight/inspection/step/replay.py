@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from probelight.core import trees
-from probelight.core.batch import plain
+from probelight.core.batch import Batch, plain
 from probelight.inspection.step.recording import Event, Value
+from probelight.isolation.patches import without_file_writes
 
 # Operations that are told sizes in Python numbers, among which the recorded batch size may stand.
 _RESHAPING = {"view", "reshape", "unflatten"}
@@ -29,7 +30,7 @@ def replay(events: Sequence[Event], given: dict[Value, Any], sizes: tuple[int, i
         args, kwargs = trees.substitute(event.arguments, inputs)
         if sizes and event.after_size and sizes[0] != sizes[1]:
             args, kwargs = _resized(event, args, kwargs, *sizes)
-        with _autocast(event, list(inputs.values())):
+        with _autocast(event, list(inputs.values())), without_file_writes():
             result = event.function(*([] if event.module is None else [event.module]), *args, **kwargs)
         replayed.last = result
         replayed.update({new: replayed[old] for old, new in event.rewritten.items()})
@@ -56,21 +57,20 @@ class Replayed(dict[Value, Any]):
 
 def has_sizes(events: Iterable[Event]) -> bool:
     """Whether a size that the step read may stand among the arguments of these events."""
-    return any(event.after_size and _numbers_in(event) for event in events)
+    return any(event.after_size and numbers_in(event) for event in events)
 
 
 def has_batch_numbers(events: Iterable[Event]) -> bool:
     """Whether a number that the step took from its batch may stand among them. It would be wrong for other samples."""
-    return any(event.after_numbers and _numbers_in(event) for event in events)
+    return any(event.after_numbers and numbers_in(event) for event in events)
 
 
-def _numbers_in(event: Event) -> bool:
-    """Small ones are axes and the like."""
+def numbers_in(event: Event) -> list[Any]:
+    """The Python numbers among its arguments, except the small ones, which are axes and the like."""
     leaves = [leaf for _, leaf in trees.leaves(event.arguments)]
     leaves += [end for leaf in leaves if isinstance(leaf, slice) for end in (leaf.start, leaf.stop)]
-    return any(
-        isinstance(leaf, np.ndarray) or (isinstance(leaf, Real) and leaf not in (-2, -1, 0, 1, 2)) for leaf in leaves
-    )
+    leaves = [leaf.tolist() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+    return [leaf for leaf in leaves if isinstance(leaf, Real | list) and leaf not in (-2, -1, 0, 1, 2, [])]
 
 
 def _resized(event: Event, args: Any, kwargs: Any, recorded: int, present: int) -> tuple[Any, Any]:
@@ -106,3 +106,10 @@ def _autocast(event: Event, inputs: list[Any]) -> AbstractContextManager[Any]:
     """Passes run without autocast, except where an event gets half-precision tensors and so needs it."""
     half = [x for x in inputs if isinstance(x, Tensor) and x.dtype == event.autocast]
     return torch.autocast(half[0].device.type, event.autocast, cache_enabled=False) if half else nullcontext()
+
+
+def fields_of(batch: Batch, events: Sequence[Event], also: Iterable[Value] = ()) -> dict[Value, Any]:
+    """The fields that these events read, and those among `also`. They are copies if an event may write to them."""
+    values = [*also, *(x for event in events for x in (*event.inputs.values(), *event.rewritten))]
+    keep = torch.clone if any(event.rewritten or event.module is not None for event in events) else Tensor.detach
+    return {x: trees.map_tensors(trees.member(batch.tree, x.field), keep) for x in set(values) if x.field is not None}

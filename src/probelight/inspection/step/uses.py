@@ -1,6 +1,5 @@
 """Which of a step's tensors are the scores, what kind they are, and which are their labels."""
 
-import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probelight.core import trees
-from probelight.core.batch import Batch, plain
+from probelight.core.layout import Shape
 from probelight.inspection.call import Family
 from probelight.inspection.labels import same_numbers
 from probelight.inspection.step.losses import COMPARISONS, FAMILIES, LossCatcher, LossSite, operands
 from probelight.inspection.step.recording import Event, Recording, Value, upstream_events
-from probelight.inspection.step.replay import replay
+from probelight.inspection.step.replay import fields_of, replay
 
 # After these, a tensor holds the same numbers.
 _LAYOUT = set(
@@ -110,15 +108,6 @@ def look_inside(recording: Recording) -> dict[Event, Inside]:
             with LossCatcher() as catcher:
                 found[call] = Inside(catcher, replay([call], given))
     return found
-
-
-def fields_of(batch: Batch, events: Iterable[Event], also: Iterable[Value] = ()) -> dict[Value, Any]:
-    """Copies of the fields that these events read."""
-    values = [*also, *(x for event in events for x in (*event.inputs.values(), *event.rewritten))]
-    wanted = {value for value in values if value.field is not None}
-    return {
-        x: trees.map_tensors(trees.member(batch.tree, x.field or ()), lambda one: plain(one).clone()) for x in wanted
-    }
 
 
 def output_behind(scores: Value) -> Value:
@@ -229,16 +218,13 @@ def _class_scores_at(event: Event, output: Value) -> Value | None:
 
 def _labels_for(scores: Value, labels: Value, size: int) -> Value | None:
     """The latest form of `labels` with a row for each sample, shaped like the scores with or without their classes."""
-    grid = tuple(length for length in scores.shape[2:] if length > 1)
-    for form in _before(labels, _LAYOUT | {"filter", "one_hot"}):
-        own = tuple(length for length in form.shape[1:] if length > 1)
-        if (
-            _has_rows(form, size)
-            and (own == grid or math.prod(form.shape) == math.prod(scores.shape))
-            and len(own) >= len(grid)
-        ):
-            return form
-    return None
+
+    def squeezed(shape: Shape) -> Shape:
+        return tuple(length for length in shape if length > 1)
+
+    fitting = (squeezed(scores.shape[1:]), squeezed(scores.shape[2:]))
+    forms = _before(labels, _LAYOUT | {"filter", "one_hot"})
+    return next((form for form in forms if _has_rows(form, size) and squeezed(form.shape[1:]) in fitting), None)
 
 
 def _before(value: Value, names: Collection[str]) -> list[Value]:

@@ -47,26 +47,27 @@ class HistoryWriter:
         self._numbers: set[int] | None = set()
         self._findings: set[str] = set()
 
-    def state(self) -> dict[str, Any] | str:
-        """What a checkpoint holds for `begin`: the training's id, and the numbers of its entries if they are known."""
-        return self.run_id if self._numbers is None else {"id": self.run_id, "entries": sorted(self._numbers)}
+    @property
+    def entries(self) -> list[int] | None:
+        """The numbers of this training's entries, if they are known."""
+        return None if self._numbers is None else sorted(self._numbers)
 
-    def begin(self, state: dict[str, Any] | str | None = None) -> None:
-        """Starts a new training, or resumes the one whose `state` a checkpoint holds.
+    def begin(self, run_id: str | None = None, entries: list[int] | None = None) -> None:
+        """Starts a new training, or resumes the one whose `run_id` and `entries` a checkpoint holds.
 
         A validation that came before the first training stays in that training's history.
         """
-        if state is None:
+        if run_id is None:
             if self._has_trained:
                 self._start(uuid.uuid4().hex)
-        elif isinstance(state, str):  # checkpoints of the first release hold only the id
-            self._start(state)
+        elif entries is None:  # checkpoints of the first release hold only the id
+            self._start(run_id)
             self._numbers = None
         else:
-            if state["id"] != self.run_id:  # else this training goes back to its own checkpoint, to test the best, say
-                self._start(state["id"])
-            self._numbers = (self._numbers or set()) | set(state["entries"])
-        self._has_trained |= state is not None
+            if run_id != self.run_id:  # else this training goes back to its own checkpoint, to test the best, say
+                self._start(run_id)
+            self._numbers = (self._numbers or set()) | set(entries)
+        self._has_trained |= run_id is not None
 
     def save(self, moment: Moment, metrics: Mapping[str, float], by_probe: Mapping[str, Results]) -> None:
         """Adds an entry for one run, and deletes those beyond `keep`."""
