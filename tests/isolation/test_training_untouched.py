@@ -18,7 +18,11 @@ from tests.support.scenarios import SCENARIOS
 from tests.support.training import Classifier, Images, Stream, fit, gradient, loader, small_cnn, trainer, validate
 
 # Methods that refuse these models, for an operation without a rule or a head that is not linear.
-REFUSED = {"transformer": ["lrp"], "quantisation_observers": [*ATTENTION, "deeplift", "deep_shap", "lrp"]}
+REFUSED = {
+    "transformer": ["lrp"],
+    "recurrent_with_dropout": [*ATTENTION, "cam", "deeplift", "deep_shap", "lrp"],
+    "quantisation_observers": [*ATTENTION, "deeplift", "deep_shap", "lrp"],
+}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -40,6 +44,7 @@ def absent(*args, **kwargs):
         ("isolation.context.borrowed_randomness", "random_model", "weights"),
         ("isolation.context.restored_state", "counters_and_caches", "weights"),
         ("isolation.context.restored_state", "quantisation_observers", "weights"),
+        ("isolation.state.borrow_generator", "generator_at_the_top_of_a_module", "weights"),
         ("isolation.state.borrow_generator", "random_model", "weights"),
         ("isolation.state.restored_weights", "embedding_with_max_norm", "weights"),
         ("isolation.state.restored_weights", "initialised_by_the_first_batch", "weights"),

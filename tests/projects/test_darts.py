@@ -34,7 +34,7 @@ def test_nbeats():
 
 def test_temporal_convolutions():
     """The output of the second block is the forecast itself."""
-    check(TCNModel, WINDOWS | {"num_filters": 4}, layer=r"res_blocks\.(0.*|1\.conv1)")
+    check(TCNModel, WINDOWS | {"num_filters": 4}, layer=r"res_blocks\.(0.*|1\.(conv1|dropout1))")
 
 
 def test_an_rnn_with_a_gaussian_likelihood():

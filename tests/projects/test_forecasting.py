@@ -54,10 +54,12 @@ def test_nhits():
 def test_temporal_fusion_transformer(loss):
     data, *loaders = series(time_varying_known_reals=["price"], static_categoricals=["shop"], add_target_scales=True)
     model = TemporalFusionTransformer.from_dataset(data, hidden_size=8, hidden_continuous_size=4, loss=loss())
-    check(model, *loaders, layer="encoder_variable_selection", labelled=loss is MAE)
+    check(model, *loaders, layer="static_enrichment", labelled=loss is MAE)
 
 
 def test_deepar():
     """Its first two outputs are the data's centre and scale, handed through. Their gradient is zero."""
     data, *loaders = series(time_varying_known_reals=["price"])
-    fit(DeepAR.from_dataset(data, hidden_size=8), *loaders, limit_train_batches=2).assert_refuses("depend")
+    seen = fit(DeepAR.from_dataset(data, hidden_size=8), *loaders, limit_train_batches=2)
+    assert ["does not depend on the input" in text and "`target=`" in text for text in seen.warned] == [True]
+    assert not seen.monitor.latest["saliency"].values.any()

@@ -82,6 +82,63 @@ def random_data():
     return {"train": loader(Subset(dataset, range(0, 96, 2))), "val": loader(Subset(dataset, range(1, 96, 2)))}
 
 
+NOISE = random.Random()
+
+
+def jitter():
+    return 0.1 * NOISE.random()
+
+
+@scenario
+def generator_at_the_top_of_a_module():
+    class Jittered(Images):
+        def __getitem__(self, index):
+            return self.images[index] + jitter(), self.answers[index]
+
+    class Module(Classifier):
+        def forward(self, images):
+            return self.net(images + jitter())
+
+    NOISE.seed(0)
+    return {"model": Module(), "train": loader(Jittered()), "val": loader(Jittered())}
+
+
+@scenario
+def installed_helpers():
+    """The user's own package is installed, so its classes look like any library's."""
+
+    class Warmup:
+        __module__ = "hypothesis"
+        calls = 0
+
+    class Tally:
+        __module__ = "hypothesis"
+        __slots__ = ("samples",)
+
+    class Module(Classifier):
+        def forward(self, images):
+            self.warmup.calls += 1
+            self.tally.samples += len(images)
+            return self.net(images + 1e-3 * (self.warmup.calls + self.tally.samples))
+
+    model = Module()
+    model.warmup, model.tally = Warmup(), Tally()
+    model.tally.samples = 0
+    return {"model": model}
+
+
+@scenario
+def recurrent_with_dropout():
+    """On CUDA, cuDNN keeps the state of this dropout itself."""
+
+    def run(m, images):
+        return m.head(m.rnn(m.patches(images).flatten(2).mT)[0].mean(1))
+
+    rnn = nn.LSTM(6, 8, 2, batch_first=True, dropout=0.5)
+    patches = nn.Sequential(nn.Conv2d(3, 6, 3, 2), nn.ReLU())
+    return {"model": Classifier(Model(run, patches=patches, rnn=rnn, head=nn.Linear(8, 4)))}
+
+
 @scenario
 def shared_loader_generator():
     generator = torch.Generator().manual_seed(0)

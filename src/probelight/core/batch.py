@@ -1,6 +1,6 @@
 """A batch in any container, from which samples can be taken."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Self
@@ -38,6 +38,10 @@ class Batch:
 
     def replace(self, path: Path, field: Any) -> Self:
         return self._with(self.fields | {path: field}, self.size)
+
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """The same fields, with `function` applied to their tensors."""
+        return self._with({path: trees.map_tensors(field, function) for path, field in self.fields.items()}, self.size)
 
     def can_join(self, other: "Batch") -> bool:
         return self.signature() == other.signature()
@@ -96,6 +100,8 @@ def _holds_fields(node: Sequence[Any], size: int) -> bool:
     """Whether a list as long as the batch holds fields, as `(images, labels)` does for two samples, and not samples."""
 
     def is_batched(item: Any) -> bool:
+        if item is None:  # an optional field
+            return True
         if isinstance(item, Mapping):
             return "boxes" not in item and all(map(is_batched, item.values()))
         return item.shape[:1] == (size,) if isinstance(item, Tensor) else _is_list(item) and len(item) == size

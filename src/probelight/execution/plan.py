@@ -11,6 +11,7 @@ from probelight.core.config import Config
 from probelight.core.layout import Layout
 from probelight.core.messages import Messages, NotApplicableError
 from probelight.execution.chunks import footprint
+from probelight.inspection import names
 from probelight.inspection.call import Call
 from probelight.inspection.inputs import Feed, Tokens, choose_feed
 from probelight.inspection.layers import Layer, LayerFinder
@@ -53,7 +54,9 @@ class TracedModel:
         feed = choose_feed(call, config.input)
         self.module, self.call = call.module, call
         self.trace = traced = trace(call, feed)
-        layout = find_layout(traced, isinstance(feed, Tokens), config.kind, messages)
+        # A transformer reads a table's columns as it does a signal's steps, so there the name decides.
+        is_table = traced.input.ndim == 2 and any(map(names.is_table, call.names_of(feed.path)))
+        layout = find_layout(traced, isinstance(feed, Tokens), config.kind or ("table" if is_table else None), messages)
         objective = find_objective(call, feed.path, layout, traced, config, messages)
         channels_last = traced.memory_format == torch.channels_last and layout.channel_axis == 1
         affine_norms = traced.input.is_cpu and any(op.name == "batch_norm" for op in traced.recorder.operations)

@@ -132,9 +132,9 @@ class LayerFinder:
         return min(branches, key=branches.__getitem__)  # the end of the main branch: the fewest layers get around it
 
     def _reaching_from_the_end(self) -> Iterator[tuple[ModuleOutput, Layer]]:
-        """The layers that reach the score, last first. Pooling layers go last, as their input is a finer map."""
+        """The layers that reach the score, last first. Pooled and one-channel maps go last: their input says more."""
         candidates = [pair for pair in reversed(self.candidates) if pair[0].edge.node in self.leading]
-        candidates.sort(key=lambda pair: "Pool" in operation_name(pair[0].edge.node))
+        candidates.sort(key=lambda pair: "Pool" in operation_name(pair[0].edge.node) or _channels(*pair) == 1)
         return (pair for pair in candidates if self.dense or self._reaches_score(*pair))
 
     def _reaches_score(self, output: ModuleOutput, layer: Layer) -> bool:
@@ -175,7 +175,7 @@ class LayerFinder:
         outputs = [x.shape[1] for x in trees.tensors(self.trace.output).values() if x.ndim == self.trace.input.ndim]
 
         def channels(pair: tuple[ModuleOutput, Layer]) -> int:
-            width = math.prod(pair[0].shape) // TRACED // math.prod(pair[1].arrangement.grid)
+            width = _channels(*pair)
             # One channel for each class and no hidden activation: logits that are still to be fused or upsampled.
             node = pair[0].edge.node
             return 0 if width in outputs and (is_linear(node) or operation_name(node) in _SQUASHES) else width
@@ -201,3 +201,7 @@ class LayerFinder:
 def _feeding(nodes: Iterable[Node]) -> set[Node]:
     """All nodes that the inputs of these were computed from."""
     return upstream(source for node in nodes for source, _ in node.next_functions)
+
+
+def _channels(output: ModuleOutput, layer: Layer) -> int:
+    return math.prod(output.shape) // TRACED // math.prod(layer.arrangement.grid)

@@ -6,7 +6,7 @@ Names match as whole words, and only settle what the step leaves open.
 import re
 from collections.abc import Hashable
 
-LOGITS = ("logits", "logit", "out", "output", "pred", "preds", "prediction", "predictions", "scores", "probs")
+LOGITS = "logits logit out output pred preds prediction predictions scores pred_score probs".split()
 PADDING_MASK = "attention_mask"
 
 # Attributes of the user's data set, model or configuration.
@@ -19,6 +19,7 @@ TOKENIZER_ATTRIBUTE = "tokenizer"
 _LABEL = re.compile(r"(.*_)?(labels?|targets?|y|class(es)?|category|gt)(_ids?|_idx|_index)?", re.IGNORECASE)
 _IDENTIFIER = re.compile(r"(.*_)?(ids?|idxs?|index|indices|uid|lengths?|lens?|weights?)", re.IGNORECASE)
 _MASK = re.compile(r"(.*[_.])?masks?", re.IGNORECASE)
+_TABLE = re.compile(r"(.*[_.])?(continuous|cont|numeric(al)?|num|tabular)", re.IGNORECASE)
 _REGION = re.compile(r"(object_|seg_|segmentation_)?masks?|b?box(es)?")
 
 
@@ -33,6 +34,11 @@ def is_identifier(name: Hashable) -> bool:
 
 def is_mask(name: Hashable) -> bool:
     return bool(_MASK.fullmatch(str(name)))
+
+
+def is_table(name: Hashable) -> bool:
+    """Whether the input is named like the numeric columns of a table."""
+    return bool(_TABLE.fullmatch(str(name)))
 
 
 def is_region(name: Hashable) -> bool:

@@ -1,5 +1,6 @@
 """Finding the logits in a model's output."""
 
+import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from probelight.core.messages import Messages, ProbelightError, unknown
 from probelight.core.trees import Path
 from probelight.inspection import names
 from probelight.inspection.call import Family, Supervision
-from probelight.inspection.graph import node_of, only_source, operation_name, upstream
+from probelight.inspection.graph import is_linear, node_of, only_source, operation_name, upstream
 from probelight.inspection.grids import makes_maps
 from probelight.inspection.operations import Squash
 from probelight.inspection.trace import TRACED, Trace
@@ -41,6 +42,7 @@ class Readout:
     after_sigmoid: bool
     shape: Shape  # of one sample's logits
     axis: int = 1  # of the classes or variables, counting the batch axis
+    may_be_logits: bool = True  # False for a distance, an error or the like
 
     def logits(self, output: Any, squashes: list[Squash]) -> Tensor:
         if self.squash is None:
@@ -92,7 +94,14 @@ def find_readout(
             f"it has shape (batch, {', '.join(map(str, scores.shape[1:]))}), "
             "which is neither one score for each class nor a mask over the input with its classes first"
         )
-    return Readout(path, squash, squash is not None and trace.squashes[squash].axis is None, shape)
+    return Readout(
+        path,
+        squash,
+        squash is not None and trace.squashes[squash].axis is None,
+        shape,
+        1,
+        squash is not None or _ends_in_layer(scores),
+    )
 
 
 def family_of(config: Config, supervision: Supervision | None) -> Family | None:
@@ -106,12 +115,26 @@ def _value_readout(path: Path, shape: Shape, input_grid: Shape, layout: Layout) 
     """Of several axes of values, the one of the variables stands where the input has its channels."""
     if len(shape) == len(input_grid) > 1 or not shape:
         shape = (1, *shape)
+    if len(input_grid) == 1 and len(shape) > 2:
+        shape = (shape[0], math.prod(shape[1:]))  # steps, and then each series' parameters or quantiles
     while len(shape) > len(input_grid) + 1 and shape[-1] == 1:
         shape = shape[:-1]
     if len(shape) == len(input_grid) + 1 and layout.channel_axis is not None and 1 not in (shape[0], shape[-1]):
         return Readout(path, None, False, shape, layout.channel_axis)
     first = shape[0] == 1 or (len(input_grid) > 1 and shape[-1] > 1)
     return Readout(path, None, False, shape, 1 if first else len(shape))
+
+
+def _ends_in_layer(scores: Tensor) -> bool:
+    """Whether only linear operations follow the last dense or convolutional layer."""
+    pending, seen = [node_of(scores)], set[Any]()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen and is_linear(node):
+            if operation_name(node) in ("Addmm", "Mm", "Mv", "Linear", "Convolution"):
+                return True
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+    return False
 
 
 def _is_embedding(scores: Tensor) -> bool:

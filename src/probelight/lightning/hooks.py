@@ -12,10 +12,10 @@ from probelight.data.probe import Probe
 from probelight.data.samples import Form
 from probelight.isolation.context import is_unbuilt
 from probelight.lightning import internals
-from probelight.lightning.loop import TrainerLoop, has_validation
+from probelight.lightning.loop import TrainerLoop, has_validation, sees_batches
 from probelight.lightning.monitored_keys import Publisher
 from probelight.lightning.observer import Observer
-from probelight.lightning.packages import PACKAGES, Callback
+from probelight.lightning.packages import Callback
 from probelight.lightning.strategies import ranks_of, why_unsupported
 from probelight.monitor.monitor import Monitor
 from probelight.monitor.run import Analysis
@@ -104,7 +104,8 @@ class MonitorCallback(Callback):
         for monitor in _wishes(trainer, dataloader_idx, first) if observer else ():
             with monitor.faults.guard("Watching the step"):
                 assert observer is not None
-                real = observer.real_step(trainer, batch, outputs, first, dataloader_idx, self._follows_editor(trainer))
+                edited = sees_batches(trainer, takewhile(lambda other: other is not self, trainer.callbacks))
+                real = observer.real_step(trainer, batch, outputs, first, dataloader_idx, edited)
                 monitor.observe(pl_module, TrainerLoop(trainer), dataloader_idx, real)
         is_last = False
         with self._monitor.faults.guard("Finding the last batch"):
@@ -139,13 +140,6 @@ class MonitorCallback(Callback):
         if observer is not None:
             observer.close()
         return observer
-
-    def _follows_editor(self, trainer: Any) -> bool:
-        """Whether a callback of the user's gets each batch before this one does."""
-        hook = "on_test_batch_start" if trainer.testing else "on_validation_batch_start"
-        earlier = takewhile(lambda callback: callback is not self, trainer.callbacks)
-        homes = (getattr(getattr(callback, hook), "__module__", "") for callback in earlier)
-        return any(not home.startswith(tuple(f"{package.__name__}." for package in PACKAGES)) for home in homes)
 
     def _take_turn(self, trainer: Any) -> bool:
         if not self._enabled or trainer.state.fn != "fit":

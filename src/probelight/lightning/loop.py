@@ -1,6 +1,6 @@
 """A Trainer, as the loop around a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
@@ -31,6 +31,7 @@ class TrainerLoop(Loop):
         self.ranks = ranks_of(trainer)
         self.shows_progress = trainer.is_global_zero and getattr(trainer.progress_bar_callback, "is_enabled", False)
         self.validates = trainer.state.fn != "fit" or has_validation(trainer)
+        self.edits_batches = self.validates and sees_batches(trainer, [*trainer.callbacks, trainer.lightning_module])
 
     def step_of(self, model: nn.Module, loader: int) -> Step | None:
         trainer = self.trainer
@@ -80,6 +81,12 @@ class TrainerLoop(Loop):
 
     def writers(self) -> list[tuple[str, Writer]]:
         return writers_for(self.trainer.loggers, self.trainer.default_root_dir, internals.key_prefix)
+
+
+def sees_batches(trainer: Any, owners: Iterable[Any]) -> bool:
+    """Whether any of these callbacks or modules has a hook of the user's that gets each batch before the step."""
+    hook = "on_test_batch_start" if trainer.testing else "on_validation_batch_start"
+    return any(not is_framework(getattr(getattr(owner, hook), "__module__", "")) for owner in owners)
 
 
 def has_validation(trainer: Any) -> bool:

@@ -20,6 +20,7 @@ class Loop:
     ranks = Ranks()
     datamodule: Any = None
     shows_progress = False
+    edits_batches = False  # its hooks may change a batch in ways that only a real step shows
     validates = False  # it has batches that a probe can be copied from
 
     def step_of(self, model: nn.Module, loader: int) -> Step | None:

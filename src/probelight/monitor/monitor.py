@@ -19,7 +19,7 @@ from probelight.data.probe import Probe
 from probelight.data.samples import Form, Request, Samples
 from probelight.data.source import Source
 from probelight.execution.chunks import Chunker
-from probelight.inspection.step.checking import CheckedStep
+from probelight.inspection.step.checked import CheckedStep
 from probelight.monitor.faults import Faults
 from probelight.monitor.loop import Loop
 from probelight.monitor.observing import REFUSED, RealStep, StepCheck, check_real_step

@@ -10,7 +10,8 @@ from torch import Tensor
 from probelight.core.batch import Batch
 from probelight.core.messages import ProbelightError
 from probelight.inspection.step.agreement import compare, epsilon_of
-from probelight.inspection.step.checking import CheckedStep, Wish, check_step
+from probelight.inspection.step.checked import CheckedStep, Wish
+from probelight.inspection.step.checking import check_step
 from probelight.inspection.step.dry_run import Step
 from probelight.inspection.step.program import PASS_FORWARD
 from probelight.inspection.step.recording import Recording, sketch_of

@@ -19,7 +19,7 @@ from probelight.execution.chunks import Chunker
 from probelight.execution.passes import Passes
 from probelight.execution.plan import Plan
 from probelight.inspection.call import Call
-from probelight.inspection.step.checking import Wish
+from probelight.inspection.step.checked import Wish
 from probelight.inspection.step.dry_run import Step
 from probelight.inspection.step.program import PASS_FORWARD
 from probelight.inspection.step.signature import by_signature
@@ -144,6 +144,8 @@ class Run:
             return Call.through(self.model, self.config.forward, batch)
         if state.check is None:
             try:
+                if self.loop.edits_batches:
+                    raise ProbelightError("A hook may change each batch, and only a real step shows how.")
                 state.check = StepCheck(None, UNCHECKED) if step is None else check_dry_run(step, batch, wish)
             except ProbelightError as error:
                 if step is None or step.name != "validation_step" or self.moment.stage != "before":

@@ -83,6 +83,8 @@ def _possible_tasks(readout: Readout, family: Family | None, config: Config) -> 
         kinds = [TASKS[config.task]]
     elif family in ("values", "unknown"):
         kinds = [Regression if family == "values" else RawOutput]
+    elif family is None and kinds[0] is Regression and not readout.may_be_logits:
+        kinds = [RawOutput]
     elif family is not None and len(shape) == 1:
         kinds = kinds[:1] if family == "binary" else kinds[:-1]
     return [kind(shape, readout.axis) for kind in kinds]

@@ -27,7 +27,7 @@ class Regression(Task):
 
     @property
     def dense(self) -> bool:
-        return len(self.shape) > 2
+        return len(self.shape) > 1
 
     def fits(self, labels: Tensor) -> bool:
         return labels[0].numel() == math.prod(self.shape)
@@ -52,7 +52,7 @@ class Regression(Task):
 class RawOutput(Regression):
     """The output as it is, for a loss that we do not know. Integer labels may be classes, and are not shown."""
 
-    name = "unknown (the step's loss is not one that we know; pass `task=` if it is a classifier's)"
+    name = "unknown, as the step has no loss that we know (for a classifier, pass `task=`)"
     score_name = "raw output"
 
     def fits(self, labels: Tensor) -> bool:

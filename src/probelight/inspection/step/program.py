@@ -14,7 +14,7 @@ from probelight.core.messages import ProbelightError
 from probelight.core.outcome import NO_LABEL
 from probelight.core.trees import Path
 from probelight.inspection.call import Call, Supervision, parameters_of
-from probelight.inspection.step.recording import Event, Recording, Value, upstream_events
+from probelight.inspection.step.recording import Event, Recording, Value, sources_of, upstream_events
 from probelight.inspection.step.replay import fields_of, has_batch_numbers, replay
 from probelight.inspection.step.uses import Use, output_behind
 
@@ -99,13 +99,9 @@ class Program:
     @property
     def needs_step(self) -> bool:
         """Whether only the step itself can prepare other samples: it takes single samples or numbers out of torch."""
-        events = [*self.input_events, *self.label_events]
-        values = [
-            *self.inputs.values(),
-            *filter(None, [self.use.labels]),
-            *(x for event in events for x in event.inputs.values()),
-        ]
-        return has_batch_numbers(events) or any(x.single or x.from_outside for x in values)
+        values = sources_of([*self.inputs.values(), *filter(None, [self.use.labels])])
+        takes_numbers = has_batch_numbers(self.input_events + self.label_events)
+        return takes_numbers or any(value.single or value.from_outside for value in values)
 
     @property
     def may_reorder(self) -> bool:
@@ -150,7 +146,7 @@ class Program:
     def _is_too_late(self, value: Value, cut: Collection[Value]) -> bool:
         if value.shape[:1] != (self.size,):
             return True  # time comes first, or tiles are folded into the batch
-        sources = [x for event in upstream_events([value]) for x in event.inputs.values() if x.field is not None]
+        sources = [x for x in sources_of([value]) if x.field is not None]
         if len(value.shape) == 2 and any(
             len(x.shape) > 2 and math.prod(x.shape) == math.prod(value.shape) for x in sources
         ):

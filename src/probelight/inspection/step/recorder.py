@@ -21,7 +21,15 @@ from probelight.core.batch import Batch
 from probelight.core.libraries import is_a
 from probelight.core.trees import Path
 from probelight.inspection.operations import Interceptor, Operation
-from probelight.inspection.step.recording import OUTSIDE, Event, Recording, Value, Weight, sketch_of, upstream_events
+from probelight.inspection.step.recording import (
+    OUTSIDE,
+    Event,
+    Recording,
+    Value,
+    Weight,
+    sketch_of,
+    sources_of,
+)
 from probelight.isolation.patches import StepWatch
 from probelight.isolation.weights import memory_of
 
@@ -281,7 +289,4 @@ def _written_by(operation: Operation) -> Tensor | None:
 
 
 def _is_of_one_sample(value: Value | None) -> bool:
-    sources = (
-        [] if value is None else [value, *(x for event in upstream_events([value]) for x in event.inputs.values())]
-    )
-    return any(source.single for source in sources)
+    return value is not None and any(source.single for source in sources_of([value]))

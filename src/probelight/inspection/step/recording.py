@@ -117,6 +117,12 @@ def upstream_events(values: Iterable[Value], given: Collection[Value] = ()) -> l
     return sorted(found, key=lambda event: event.number)
 
 
+def sources_of(values: Iterable[Value]) -> list[Value]:
+    """These values, and all that they are made from."""
+    values = list(values)
+    return values + [source for event in upstream_events(values) for source in event.inputs.values()]
+
+
 def sketch_of(tensor: Tensor) -> Tensor:
     """A copy of evenly spaced numbers from each of the first rows: enough to recognise the tensor by."""
     rows: Tensor = torch.atleast_1d(plain(tensor).detach())[:CHECKED_ROWS]

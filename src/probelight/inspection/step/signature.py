@@ -3,14 +3,31 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from probelight.core.batch import Batch
 from probelight.core.libraries import defines
-from probelight.core.messages import ProbelightError
+from probelight.core.messages import ProbelightError, is_out_of_memory
 from probelight.inspection.call import Call, parameters_of, takes_keywords
 from probelight.inspection.step.program import PASS_FORWARD
 
 
 def by_signature(module: Any, batch: Batch) -> Call:
+    """The call of `forward`, or of the only part, with the fields of the batch that it takes."""
+    call = _guessed(module, batch)
+    try:
+        with torch.no_grad():
+            call.function(call.arguments.take([0, 0]).tree)
+    except Exception as error:
+        if isinstance(error, ProbelightError) or is_out_of_memory(error):
+            raise
+        raise ProbelightError(
+            f"No step shows how the model is called, and it does not take the batch as it is. {PASS_FORWARD}"
+        ) from error
+    return call
+
+
+def _guessed(module: Any, batch: Batch) -> Call:
     parts = [child for child in module.children() if next(child.parameters(), None) is not None]
     if not defines(module, "forward") and len(parts) != 1:
         raise ProbelightError(f"The module has no `forward`, and no step shows how to call it. {PASS_FORWARD}")

@@ -1,7 +1,8 @@
 """Which of a step's tensors are the scores, what kind they are, and which are their labels."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from probelight.core.layout import Shape
 from probelight.inspection.call import Family
 from probelight.inspection.labels import same_numbers
 from probelight.inspection.step.losses import COMPARISONS, FAMILIES, LossCatcher, LossSite, operands
-from probelight.inspection.step.recording import Event, Recording, Value, upstream_events
+from probelight.inspection.step.recording import Event, Recording, Value, sources_of, upstream_events
 from probelight.inspection.step.replay import fields_of, replay
 
 # After these, a tensor holds the same numbers.
@@ -50,37 +51,21 @@ def uses_in(recording: Recording, inside: Mapping[Event, "Inside"]) -> list[Use]
     """Every use of the model's outputs, the one to explain first: the trained model's supervised loss."""
     events = [event for event in recording.events if event.in_step]
     known = [use for event in events if event.name in FAMILIES and (use := _at_loss(event, recording))]
+    known = [_with_siblings(use, known, recording.batch.size) for use in known]
     known += [use for call, found in inside.items() for use in _inside(call, found)]
+    losses = [use.loss for use in known if use.loss]
     calls = [event for event in events if event.is_model and not _is_loss(event)]
-    spent = {
-        value
-        for use in known
-        if use.loss
-        for event in upstream_events(use.loss.results)
-        for value in event.inputs.values()
-    }
-    spent |= {
-        value
-        for event in upstream_events(x for call in calls for x in call.inputs.values())
-        for value in event.inputs.values()
-    }
-    spent |= {value for call in calls for value in call.inputs.values()}
-    ends = [
-        call for call in calls if spent.isdisjoint(call.outputs.values()) and all(use.call is not call for use in known)
-    ]
-    # A model whose output is another loss's target teaches.
-    teaching = set(
-        upstream_events(
-            x for use in known if use.loss and (x := use.loss.argument(1, "target")) and x.from_model and not use.inner
-        )
-    )
+    spent = set(sources_of(value for event in losses + calls for value in event.inputs.values()))
+    ends = [call for call in calls if spent.isdisjoint(call.results) and all(use.call is not call for use in known)]
+    # A model whose output is a loss's target is a teacher.
+    teaching = set(upstream_events(filter(None, (loss.argument(1, "target") for loss in losses if loss.name))))
 
     def rank(use: Use) -> tuple[bool, ...]:
         trained = any(value.trained for value in use.call.outputs.values())
         return (
             not trained,
             not use.supervised,
-            use.loss is None,
+            not use.knows_labels and use.loss is None,
             use.call in teaching,
             use.family not in ("classes", "binary"),
         )
@@ -144,6 +129,28 @@ def _at_loss(loss: Event, recording: Recording) -> Use | None:
     )
 
 
+def _with_siblings(use: Use, known: list[Use], size: int) -> Use:
+    """One use for a loss that is called once for each class or variable, on a slice of the scores."""
+    siblings = [x.loss for x in known if x.loss and use.loss and (x.call, x.loss.name) == (use.call, use.loss.name)]
+    if len(siblings) < 2 or not use.knows_labels:
+        return use
+    scores = _latest_source([loss.argument(0, "input") for loss in siblings])
+    labels = _latest_source([loss.argument(1, "target") for loss in siblings])
+    if not (scores and labels and scores.from_model and labels.from_data) or scores.shape[:2] != (size, len(siblings)):
+        return use
+    if use.family == "classes" or (own := _labels_for(scores, labels, size)) is None:
+        return use
+    one_for_all = use.family == "binary" and math.prod(own.shape) < math.prod(scores.shape)
+    return replace(use, scores=scores, labels=own, family="classes" if one_for_all else use.family, loss=None)
+
+
+def _latest_source(values: list[Value | None]) -> Value | None:
+    """The last value from the batch that all of these are made from."""
+    each = [sources_of([value]) for value in values if value]
+    shared = [x for x in each[0] if x.fields and all(x in sources for sources in each)] if each else []
+    return max(shared, key=lambda x: x.producer.number if x.producer else -1, default=None)
+
+
 def _inside(call: Event, found: Inside) -> Iterator[Use]:
     def same_as(tensor: Tensor, values: Iterable[Value]) -> Value | None:
         return next((value for value in values if same_numbers(tensor, found.tensors.get(value))), None)
@@ -177,15 +184,14 @@ def _without_known_loss(call: Event, recording: Recording, inside: Mapping[Event
     """A use for each output that goes anywhere, or else one for the call's whole result."""
     size, used = recording.batch.size, False
     given = frozenset().union(*(value.fields for value in call.inputs.values()))
-    for output in (value for value in call.outputs.values() if value.floating and value.shape[:1] == (size,)):
+    for output in (value for value in call.outputs.values() if value.floating and value.shape):
         later = recording.downstream([output])
-        # Where the output first meets a field of the batch that the model did not get, that field holds its labels.
-        meetings = [
-            (event, x) for event in later for x in event.inputs.values() if x.from_data and not x.fields <= given
-        ]
+        # The labels are the first field that the output is subtracted from, or meets without the model having got it.
+        met = [(event, x) for event in later for x in event.inputs.values() if x.from_data]
+        meetings = [(event, x) for event, x in met if not x.fields <= given or event.name in ("sub", "rsub")]
         in_floats = [event for event, _ in meetings if any(x.from_model and x.floating for x in event.inputs.values())]
         has_loss = bool(in_floats) or any(_is_scalar(x) for event in later for x in event.results if not meetings)
-        choosing = [x for event in later if (x := _class_scores_at(event, output))]
+        choosing = [x for event in later if (x := _class_scores_at(event, size))]
         scores = output
         family: Family | None = None
         if any(_compares(event) or (event in inside and inside[event].catcher.compares) for event in later):
@@ -204,11 +210,11 @@ def _without_known_loss(call: Event, recording: Recording, inside: Mapping[Event
         yield Use(call, None, "unknown" if any(map(_is_scalar, call.outputs.values())) else None)
 
 
-def _class_scores_at(event: Event, output: Value) -> Value | None:
+def _class_scores_at(event: Event, size: int) -> Value | None:
     """The input of a softmax or argmax over the second axis, which shows that this axis holds classes."""
     scores = event.argument(0, "input")
     picks = event.name in _CHOOSING | _SOFTMAX or (event.name == "max" and len(event.outputs) == 2)
-    if not picks or scores is None or scores.shape[:1] != output.shape[:1] or len(scores.shape) < 2:
+    if not picks or scores is None or scores.shape[:1] != (size,) or len(scores.shape) < 2:
         return None
     args, kwargs = event.arguments
     place = 2 if event.name == "topk" else 1

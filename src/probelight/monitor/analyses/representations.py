@@ -19,7 +19,7 @@ from probelight.execution.plan import Plan, TracedModel
 from probelight.inspection.call import Call
 from probelight.inspection.inputs import ImageList
 from probelight.inspection.layers import Layer, find_module
-from probelight.inspection.step.checking import Wish
+from probelight.inspection.step.checked import Wish
 from probelight.monitor.run import Analysis, Run
 from probelight.views.base import Snapshot, TooFewSamplesError, View
 from probelight.views.registry import DEFAULT_VIEWS, ViewSpec, build_views

@@ -1,0 +1,159 @@
+"""A recorded step as a way to call the model on any samples."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from probelight.core import trees
+from probelight.core.batch import Batch
+from probelight.core.layout import Shape
+from probelight.core.messages import ProbelightError
+from probelight.inspection.call import Call
+from probelight.inspection.step.dry_run import Step
+from probelight.inspection.step.losses import FAMILIES, LossSite
+from probelight.inspection.step.program import PASS_FORWARD, Program, caught_labels, without_ignored
+from probelight.inspection.step.recording import Event, Recording, sources_of, upstream_events
+from probelight.inspection.step.replay import has_batch_numbers, has_sizes, numbers_in
+from probelight.inspection.step.uses import Use, look_inside, output_behind, uses_in
+
+# Who prepares the model's inputs: the recorded operations, the real steps of a validation, or the step run by us.
+# With "whole step", every pass runs the step up to its loss.
+Way = Literal["replay", "real steps", "dry run", "whole step"]
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What the user's options ask of a step. A callback that `needs_score` refuses embeddings."""
+
+    output: str | int | None = None
+    whole_output: bool = False  # a `target` function gets it
+    needs_score: bool = True
+
+
+@dataclass(frozen=True)
+class CheckedStep:
+    """A program, and the way to run it on other samples that passed the check."""
+
+    step: Step
+    wish: Wish
+    program: Program
+    way: Way
+    resize: bool = False
+    noisy: bool = False  # it passed only within the model's own randomness
+    remarks: tuple[str, ...] = ()
+    doubt: str | None = None
+
+    @property
+    def outline(self) -> tuple[Any, ...]:
+        """All that a plan depends on."""
+        program = self.program
+        calls = [event.module or event.name for event in program.model_events]
+        return self.way == "whole step", list(program.aliases), program.supervision(()), calls
+
+    def prepared_in(self, recording: Recording) -> Batch:
+        """What the model and the loss got for the samples of another step."""
+        program = self.program if recording is self.program.recording else programs_in(recording, self.wish)[0]
+        alike = program.size == self.program.size and has_batch_numbers(program.model_events)
+        numbers = [list(map(numbers_in, one.model_events)) for one in (program, self.program) if alike]
+        if list(program.aliases) != list(self.program.aliases) or numbers[:1] != numbers[1:]:
+            raise ProbelightError(
+                f"`{self.step.name}` does not call the model in the same way each time. {PASS_FORWARD}"
+            )
+        return program.prepare(recording.batch)
+
+    def call(self, batch: Batch, prepared: bool = False) -> Call:
+        """The call for samples as the step gets them, or for those that are `prepared` already."""
+        program = self.program
+        if self.way == "whole step":
+            return self._through_step(Batch.of(batch.tree["batch"], batch.size) if prepared else batch)
+        if not prepared:
+            other_sizes = _sizes(batch) != _sizes(program.recording.batch) and has_sizes(
+                program.input_events + program.label_events
+            )
+            with torch.no_grad():
+                if self.way == "replay" and not other_sizes:
+                    batch = program.prepare(batch, (program.size, batch.size) if self.resize else None)
+                else:
+                    batch = self.prepared_in(self.step.record(batch)[0])
+        call = program.call(self.step.model, batch, self.resize)
+        recorded = [x.shape[1:] for x in program.inputs.values() if x.dtype]
+        if has_sizes(program.model_events) and recorded != [x.shape[1:] for x in call.arguments.tensors.values()]:
+            return self._through_step(call.batch)  # it may hold the length of another batch
+        return call
+
+    def _through_step(self, batch: Batch) -> Call:
+        use, events = self.program.use, self.program.recording.events
+        if use.loss is None:
+            raise ProbelightError(
+                f"`{self.step.name}` has no loss that we know, and works with its batch's sizes. {PASS_FORWARD}"
+            )
+        before = sum(event.name in FAMILIES for event in events[: use.loss.number])
+        swapped = (
+            use.inner.swapped
+            if use.inner
+            else (first := use.loss.argument(0, "input")) is not None and not first.from_model
+        )
+        site = LossSite(before + (use.inner.number if use.inner else 0), swapped)
+
+        def catch(tree: Any) -> tuple[Tensor, Tensor]:
+            return site.catch(partial(self.step.run, tree))
+
+        read = frozenset().union(*(value.fields for value in self.program.results))
+        spare = [path for path in batch.fields if path not in read or (use.labels and path in use.labels.fields)]
+        supervision = replace(self.program.supervision(spare), scores_at=())
+        labels = caught_labels(batch, self.program.size, catch) if use.supervised else None
+        return Call(
+            self.step.model,
+            lambda tree: catch(tree)[0],
+            batch,
+            batch,
+            None,
+            None,
+            supervision,
+            without_ignored(labels, use),
+        )
+
+
+def programs_in(recording: Recording, wish: Wish) -> list[Program]:
+    """A program for each use of the model's outputs that fits the wish, the one to explain first."""
+    uses = uses_in(recording, look_inside(recording))
+    if not uses:
+        raise ProbelightError(f"The step gives its batch to no module with parameters that we can see. {PASS_FORWARD}")
+    if wish.output is not None:
+        has_loss = any(use.loss for use in uses)
+        uses = [use for use in uses if wish.output in output_names(use)] or [
+            Use(uses[0].call, None, knows_labels=has_loss)
+        ]
+    programs = []
+    for use in uses:
+        unscored = use.family == "embeddings"
+        is_output = use.scores is None or output_behind(use.scores).producer is use.call
+        whole = (wish.whole_output and (is_output or use.loss is None)) or unscored
+        if unscored:
+            use = replace(use, call=_first_tower(use, recording), scores=None, inner=None, inner_labels=False)
+        programs.append(Program(recording, use, whole, first_view=unscored))
+    return programs
+
+
+def _first_tower(use: Use, recording: Recording) -> Event:
+    """The last call on the way from the first view, preferring one that is being trained."""
+    events = upstream_events([use.scores]) if use.scores else upstream_events(use.call.results)
+    calls = [event for event in events if event.is_model and event.module is not None]
+    ends = [call for call in calls if not any(other in calls for other in recording.downstream(call.results))]
+    return min(ends, key=lambda call: not any(value.trained for value in call.results), default=use.call)
+
+
+def output_names(use: Use) -> list[Hashable]:
+    """What `output=` may call the model's output from which these scores come."""
+    if use.scores is None:
+        return []
+    reached = sources_of([use.scores])
+    return [name for path, x in use.call.outputs.items() if x in reached for name in (trees.dotted(path), *path[-1:])]
+
+
+def _sizes(batch: Batch) -> list[Shape]:
+    return [tuple(tensor.shape[1:]) for tensor in batch.tensors.values()]
