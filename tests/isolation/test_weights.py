@@ -130,3 +130,15 @@ def test_large_weights_that_are_only_read_are_not_copied(monkeypatch):
         model.sparse.mul(2).neg_()
         model[0].bias.add_(1).add_(1)
     assert copied == [model[0].bias.nbytes]
+
+
+def test_new_data_for_a_parameter_subclass_and_a_write_to_a_sparse_weight_are_undone():
+    class Tagged(nn.Parameter):
+        pass
+
+    model = nn.Module()
+    model.tagged, model.sparse = Tagged(torch.ones(2)), nn.Parameter(torch.eye(2).to_sparse())
+    with isolated(model):
+        model.tagged.data = torch.zeros(2)
+        model.sparse.mul_(3)
+    assert_close((model.tagged.data, model.sparse.data.to_dense()), (torch.ones(2), torch.eye(2)))

@@ -135,7 +135,7 @@ def recurrent_with_dropout():
         return m.head(m.rnn(m.patches(images).flatten(2).mT)[0].mean(1))
 
     rnn = nn.LSTM(6, 8, 2, batch_first=True, dropout=0.5)
-    patches = nn.Sequential(nn.Conv2d(3, 6, 3, 2), nn.ReLU())
+    patches = nn.Sequential(nn.Conv2d(3, 6, 3, 2), nn.LeakyReLU(0.1))
     return {"model": Classifier(Model(run, patches=patches, rnn=rnn, head=nn.Linear(8, 4)))}
 
 

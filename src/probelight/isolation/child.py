@@ -21,7 +21,7 @@ from probelight.core.messages import ProbelightError
 
 T = TypeVar("T")
 
-PATIENCE = 120.0  # seconds without a sign of progress
+PATIENCE = 60.0  # seconds without a sign of progress
 
 
 class ChildError(ProbelightError):

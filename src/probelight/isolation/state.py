@@ -22,7 +22,7 @@ from torch.utils.data import Dataset, Sampler
 
 from probelight.core.libraries import is_framework
 from probelight.isolation.randomness import GENERATORS, borrow_generator, generators_named_by
-from probelight.isolation.weights import restored_weights
+from probelight.isolation.weights import memory_of, restored_weights
 
 # A longer container is data, such as file names or a vocabulary. It is restored, but its items are not visited.
 LONGEST_VISITED = 2048
@@ -81,6 +81,8 @@ class _Snapshot:
         if isinstance(value, Tensor):
             if in_model:
                 self.seen[id(value)] = (value, _stand_in_tensor(value))
+                if self.seen[id(value)][1] is value and memory_of(value) is not None:
+                    self.undo.callback(setattr, value, "data", value.data)
                 return self.seen[id(value)][1]
             return value
         if isinstance(value, np.ndarray) and in_model and not isinstance(value, np.memmap):
@@ -151,8 +153,10 @@ def _stand_in_tensor(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, nn.Parameter):
         return tensor.detach().clone()  # the copy of an inference tensor is a normal one, which autograd accepts
     if type(tensor) is not nn.Parameter:
-        return tensor  # a subclass may not survive being rebuilt; it is only read
-    weight = nn.Parameter(tensor.clone() if tensor.is_inference() else tensor.detach(), requires_grad=False)
+        return tensor  # a subclass may not survive being rebuilt
+    weight = nn.Parameter(
+        tensor.detach().clone() if tensor.is_inference() or tensor.is_sparse else tensor.detach(), requires_grad=False
+    )
     vars(weight).update(vars(tensor))
     return weight
 

@@ -134,11 +134,12 @@ def _remark_on(run: Run, annotated: AnnotatedSamples, maps: dict[str, Attributio
             "diverged: check the loss and the inputs, and lower the learning rate.",
         )
     gradients = [found.values for found in maps.values() if found.is_gradient]
-    if run.moment.stage != "before" and gradients and not any(values.any() for values in gradients):
+    prediction = annotated.outcome.prediction
+    picked = annotated.outcome.target is not None and prediction is not None and prediction.is_floating_point()
+    if picked and run.moment.stage != "before" and gradients and not any(values.any() for values in gradients):
         run.faults.note(
             "no dependence",
-            "the explained score does not depend on the input, so the maps are empty. Pass `target=` for another "
-            "output, or `input=` for another input. If neither is the cause, the model's units have died.",
+            "the explained output does not depend on the input, so the maps are empty. Pass `target=` for another.",
         )
     if kind == "text" and naming.tokens is None:
         run.messages.inform("no tokenizer was found, so pictures show token ids. Pass `tokenizer=`.")
