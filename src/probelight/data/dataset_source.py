@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,6 +20,8 @@ from probelight.isolation.patches import as_loader_worker
 from probelight.isolation.randomness import borrowed_randomness
 from probelight.isolation.state import restored_state
 
+T = TypeVar("T")
+
 DECODED_PER_SAMPLE = 3  # candidates that are decoded to learn their classes, where the data set does not list them
 MOST_DECODED = 192  # a larger sample is spread well enough by its places alone
 LISTED_CANDIDATES = 200_000
@@ -27,46 +29,55 @@ LONGEST_ORDER = 100_000
 
 
 @dataclass(frozen=True)
-class Reading:
-    """The samples, and what is needed to hold our reading of the data set against the real one."""
+class Preview:
+    """What is needed to hold our reading of a data set against the real one."""
 
-    samples: Samples
     first_batch: Batch | None  # as we read it
     order: list[int] | None  # in which this rank's loader yields the samples. None if it shuffles.
     repeatable: bool  # reading a sample twice gives the same
+    sorts: bool = False  # the collate function sorts or drops samples
 
 
-def read_dataset(request: Request, loader: Any, sampler: Any, turn: int) -> Reading:
-    """Reads in a child process. `sampler` is the user's own, and `turn` counts the runs of a `fresh` request."""
-    seed = request.seed + turn * request.fresh
-    return in_child(partial(_read, request, loader, sampler, seed), loader.timeout or None)
+def read_preview(loader: Any, seed: int) -> Preview:
+    return _in_reader(_preview, loader, seed)
 
 
-def _read(request: Request, loader: Any, sampler: Any, seed: int, progress: Callable[[], None]) -> Reading:
-    owners = [loader.dataset, loader.collate_fn, loader.batch_sampler]
-    with (
-        borrowed_randomness(request.seed, torch.device("cpu")),
-        restored_state(owners, request.seed, data=True),  # for its seeding of their own generators
-        as_loader_worker(loader.dataset if loader.num_workers else None, request.seed),
-    ):
-        if loader.num_workers and loader.worker_init_fn is not None:
-            loader.worker_init_fn(0)
-        first = list(next(iter(loader.batch_sampler), ()))
-        if not all(isinstance(index, Integral) or getattr(index, "ndim", None) == 0 for index in first):
-            raise ChildError(f"its samples are picked by {type(first[0]).__name__} and not by number")
-        reader = Reader(loader, loader.batch_size or max(len(first), 1), progress)
-        samples = _samples(request, reader, covered_indices(loader, sampler), seed)
-        order, again = (
-            [int(x) for x in islice(chain.from_iterable(loader.batch_sampler), LONGEST_ORDER)] for _ in "12"
-        )
-        if not first:
-            return Reading(samples, None, None, True)
-        twice = [Samples(reader.one_batch(first[:1])[0], 1, None).fingerprint for _ in "12"]
-        return Reading(samples, reader.one_batch(first)[0], order if order == again else None, twice[0] == twice[1])
+def read_samples(request: Request, loader: Any, sampler: Any, turn: int) -> Samples:
+    """`sampler` is the user's own, and `turn` counts the runs of a `fresh` request."""
+    return _in_reader(partial(_samples, request, sampler, request.seed + turn * request.fresh), loader, request.seed)
 
 
-def _samples(request: Request, reader: Reader, covered: Sequence[int], seed: int) -> Samples:
-    probe, given = request.probe, request.probe.batch
+def _in_reader(work: Callable[[Reader], T], loader: Any, seed: int) -> T:
+    """Does `work` in a child process, which is seeded, and is set up as the loader's workers are."""
+
+    def set_up_and_work(progress: Callable[[], None]) -> T:
+        with (
+            borrowed_randomness(seed, torch.device("cpu")),
+            restored_state([loader.dataset, loader.collate_fn, loader.batch_sampler], seed, data=True),  # it seeds
+            as_loader_worker(loader.dataset if loader.num_workers else None, seed),
+        ):
+            if loader.num_workers and loader.worker_init_fn is not None:
+                loader.worker_init_fn(0)
+            first = list(next(iter(loader.batch_sampler), ()))
+            if not all(isinstance(index, Integral) or getattr(index, "ndim", None) == 0 for index in first):
+                raise ChildError(f"its samples are picked by {type(first[0]).__name__} and not by number")
+            return work(Reader(loader, loader.batch_size or max(len(first), 1), progress))
+
+    return in_child(set_up_and_work, loader.timeout or None)
+
+
+def _preview(reader: Reader) -> Preview:
+    batches = reader.loader.batch_sampler
+    order, again = ([int(x) for x in islice(chain.from_iterable(batches), LONGEST_ORDER)] for _ in range(2))
+    if not order:
+        return Preview(None, None, True)
+    batch, index = reader.one_batch(list(next(iter(batches))))
+    once, twice = (Samples(reader.one_batch(order[:1])[0], 1, None).fingerprint for _ in range(2))
+    return Preview(batch, order if order == again else None, once == twice, sorts=index is None)
+
+
+def _samples(request: Request, sampler: Any, seed: int, reader: Reader) -> Samples:
+    probe, given, covered = request.probe, request.probe.batch, covered_indices(reader.loader, sampler)
     if not covered and given is None:
         raise ProbelightError("The probe is empty, because its loader has no samples. Pass `probe=Probe(batch=...)`.")
     size = 0 if probe.is_explicit else probe.size

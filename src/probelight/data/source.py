@@ -1,7 +1,8 @@
 """Where one probe's samples come from."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from probelight.core import trees
 from probelight.core.batch import Batch
 from probelight.core.messages import ArgumentError, Messages, ProbelightError
 from probelight.core.trees import Path
-from probelight.data.dataset_source import Reading, read_dataset
+from probelight.data.dataset_source import Preview, read_preview, read_samples
 from probelight.data.samples import Form, Request, Samples
 from probelight.data.selection import is_indexable
 from probelight.data.stream_source import StreamSource
@@ -34,11 +35,13 @@ class Source:
         self.request, self.probe, self.messages, self._sampler_of = request, request.probe, messages, sampler_of
         self.keeps_order = True  # False where the collate function or the step may sort the samples
         self._stream: StreamSource | None = None
-        self._reading: Reading | None = None
-        self._read_for: tuple[Any, ...] = ()
-        self._length = 0  # of the data set
+        self._loader: Any = None
+        self._length = 0  # of its data set
+        self._preview: Preview | None = None
+        self._kept: Samples | None = None
+        self._unreadable: str | None = None  # why
         self._order: Sequence[int] | None = None  # each position's index in the data set, where that is known
-        self._expected: dict[Path, Tensor] | None = None  # a sketch of the first batch as the step should get it
+        self._expected: dict[Path, Tensor] = {}  # a sketch of the first batch as the step should get it
 
     @property
     def collects(self) -> Form | None:
@@ -54,7 +57,8 @@ class Source:
     def can_collect(self) -> bool:
         """Whether the probe's samples can be recognised among validation's batches."""
         indices, order = self.probe.indices, self._order
-        return self.probe.batch is None and (indices is None or (order is not None and all(map(self._comes, indices))))
+        findable = self.keeps_order and order is not None and all(map(self._comes, indices or ()))
+        return self.probe.batch is None and (indices is None or findable)
 
     def loader_among(self, loaders: list[Any]) -> Any:
         if loaders and self.probe.loader >= len(loaders):
@@ -63,93 +67,104 @@ class Source:
             )
         return loaders[self.probe.loader] if loaders else None
 
-    def check(self, loader: Any, turn: int, real: Batch, transform: Callable[[Batch], Batch], edited: bool) -> None:
+    def check(self, loader: Any, real: Batch, transform: Callable[[Batch], Batch], edited: bool) -> None:
         """Holds our reading against validation's first batch, and turns to the real batches if it differs.
 
         `transform` applies the batch hooks. `edited` says whether other code may have changed the batch after those.
         """
-        for again in (False, True):  # the data may have changed since it was read
-            self._read(loader, turn, again)
-            reading = self._reading
-            if reading is None or self._stream is not None:
-                return
-            if reading.first_batch is not None:
-                self._expected = _sketches(transform(reading.first_batch))
-                self._reading = replace(reading, first_batch=None)
-            if self._matches(reading, real, edited):
-                return
-        reason = "validation's batches are not those that we read from its data set"
-        self._collect("step", reason)
+        if not self._follow(loader) or (self.probe.batch is not None and not edited):
+            return
+        found = _sketches(real)
+        if self._preview is not None and self._matches(self._preview, found, edited, whole_form=True):
+            return
+        self._kept = None if self._preview is not None else self._kept  # the data may have changed
+        with self._reading():
+            preview = read_preview(loader, self.request.seed)
+            self._expected = {} if preview.first_batch is None else _sketches(transform(preview.first_batch))
+            self._preview, self._order = replace(preview, first_batch=None), preview.order
+            self.keeps_order = not preview.sorts
+            if not self._matches(preview, found, edited, whole_form=False):
+                self._collect("step", "validation's batches are not those that we read from its data set")
 
-    def collect_from_model(self) -> None:
-        """From now on, takes the samples as the model gets them in real steps."""
-        if self._stream is None or self._stream.form != "model":
+    def collect_from_model(self, sorts: bool) -> None:
+        """From now on, takes the samples as the model gets them in real steps, which may sort them."""
+        self.keeps_order &= not sorts
+        if self.collects != "model":
             self._collect("model", None)
+
+    def read(self, loader: Any, turn: int) -> Samples | None:
+        """The samples, or None until validation has had batches to copy them from."""
+        if self._follow(loader):
+            with self._reading():
+                samples = self._kept or read_samples(self.request, loader, self._sampler_of(loader), turn)
+                self._kept = samples if self._is_worth_keeping(samples) else None
+                return samples
+        if self._stream is None:
+            return None if self.probe.batch is None else Samples(self.probe.batch, self.probe.size, None)
+        copied, order = self._stream.read(), self._order
+        if copied is None or copied.index is None:
+            return copied
+        known = self.keeps_order and order is not None and max(copied.index) < len(order)
+        return replace(copied, index=[order[place] for place in copied.index] if order and known else None)
 
     def offer(self, batch: Batch, form: Form, first: bool, whole_validation: bool) -> None:
         if self._stream is not None and self._stream.form == form:
             self._stream.offer(batch, first, whole_validation)
 
-    def read(self, loader: Any, turn: int) -> Samples | None:
-        """The samples, or None until validation has had batches to copy them from."""
-        self._read(loader, turn)
-        if self._stream is None:
-            if (reading := self._reading) is not None:
-                size = sum(tensor.nbytes for tensor in trees.tensors(reading.samples.batch.tree).values())
-                if self.request.fresh or (size > MOST_KEPT and reading.repeatable):
-                    self._reading, self._read_for = None, ()
-                return reading.samples
-            return None if self.probe.batch is None else Samples(self.probe.batch, self.probe.size, None)
-        samples, order = self._stream.read(), self._order
-        if samples is None or samples.index is None:
-            return samples
-        known = self.keeps_order and order is not None and max(samples.index) < len(order)
-        return replace(samples, index=[order[place] for place in samples.index] if order and known else None)
-
-    def _read(self, loader: Any, turn: int, again: bool = False) -> None:
-        if self._stream is not None:
-            return
-        if not is_indexable(loader):
+    def _follow(self, loader: Any) -> bool:
+        """Notices another loader, and says whether the samples are to be read from its data set."""
+        if self._stream is None and not is_indexable(loader):
             self._order = range(sys.maxsize)
             if self.probe.batch is None:
                 self._collect("step", None)
-            return
-        self._length = len(loader.dataset)
-        key = (loader, self._length, turn * self.request.fresh)
-        if again or key != self._read_for:
-            self._reading, self._read_for = None, ()  # before the next is read, to hold only one in memory
-            try:
-                self._reading = read_dataset(self.request, loader, self._sampler_of(loader), turn)
-                self._order = self._reading.order
-                self.keeps_order = self._reading.samples.index is not None
-            except ChildError as error:
-                in_order = type(getattr(loader.batch_sampler, "sampler", None)) is SequentialSampler
-                self._order = range(len(loader.dataset)) if in_order else None
-                if self.probe.batch is None:
-                    self._collect("step", f"the data set cannot be read in a process of our own ({error})")
-            self._read_for = key
+        if self._stream is not None or not is_indexable(loader):
+            return False
+        if loader is not self._loader or len(loader.dataset) != self._length:
+            self._loader, self._length, self._preview, self._kept = loader, len(loader.dataset), None, None
+        if self._unreadable and self.probe.batch is None:
+            self._collect("step", self._unreadable)
+        return not self._unreadable
 
-    def _matches(self, reading: Reading, real: Batch, edited: bool) -> bool:
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Gives the data set up if our process cannot read it."""
+        try:
+            yield
+        except ChildError as error:
+            self._unreadable = f"the data set cannot be read in a process of our own ({error})"
+            if type(getattr(self._loader.batch_sampler, "sampler", None)) is SequentialSampler:
+                self._order = range(self._length)
+            self._follow(self._loader)
+
+    def _is_worth_keeping(self, samples: Samples) -> bool:
+        """Whether a change in the data would be noticed and they are small, or they could not be read alike again."""
+        preview, size = self._preview, sum(x.nbytes for x in trees.tensors(samples.batch.tree).values())
+        if self.request.fresh or preview is None:
+            return not self.request.fresh and size <= MOST_KEPT
+        return not preview.repeatable or (preview.order is not None and size <= MOST_KEPT)
+
+    def _matches(self, preview: Preview, found: dict[Path, Tensor], edited: bool, whole_form: bool) -> bool:
         """Samples that are shuffled or transformed at random can only be compared by their form."""
-        expected, found = self._expected or {}, _sketches(real)
-        if self.probe.batch is not None and not edited:
-            return True
-        if reading.order is None or not reading.repeatable:
-            return not edited and expected.keys() == found.keys()
-        return expected.keys() == found.keys() and distance(expected, found, torch.finfo().eps) < 1e-5
+        if self._expected.keys() != found.keys():
+            return False
+        if preview.order is not None and preview.repeatable:
+            return distance(self._expected, found, torch.finfo().eps) < 1e-5
+        return not edited and (
+            not whole_form or all(x.shape == self._expected[path].shape for path, x in found.items())
+        )
 
     def _collect(self, form: Form, reason: str | None) -> None:
         if not self.can_collect:
-            self._reading, self._read_for = None, ()
             raise ProbelightError(
-                f"The chosen samples cannot be explained: {reason}, and they cannot be told among the real ones. "
-                "Pass a count as `probe`, or validate in one process without shuffling."
+                f"The chosen samples cannot be explained: {reason or 'the step sorts its samples'}, and they "
+                "cannot be told among the real ones. Pass a count as `probe`, or validate in one process "
+                "without shuffling."
             )
         if reason is not None:
             self.messages.inform(f"{reason}, so the probe is taken from the real batches.")
         indices, order = self.probe.indices, self._order or ()
         positions = None if indices is None else [order.index(self._resolved(index)) for index in indices]
-        self._stream, self._reading = StreamSource(self.request, form, positions), None
+        self._stream, self._kept = StreamSource(self.request, form, positions), None
 
     def _resolved(self, index: int) -> int:
         return index + self._length if index < 0 else index

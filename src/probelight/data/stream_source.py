@@ -7,7 +7,7 @@ import torch
 
 from probelight.core import trees
 from probelight.core.batch import Batch
-from probelight.core.messages import ArgumentError
+from probelight.core.messages import ArgumentError, ProbelightError
 from probelight.data.samples import Form, Request, Samples
 from probelight.data.selection import classes_in_turn
 from probelight.inspection.labels import classes_in
@@ -50,6 +50,8 @@ class StreamSource:
         if self._pool is not None:
             size = min(self.request.probe.size, self._pool.size)
             missing = sorted(set(indices or ()) - set(self._index))
+            if missing and self._whole and missing[0] < self._seen:
+                raise ProbelightError("The chosen samples lie in batches of different sizes. Pass a count as `probe`.")
             if missing and self._whole:
                 raise ArgumentError(
                     f"Probe index {missing[0]} is out of range: validation has {self._seen} samples. Change `indices`."

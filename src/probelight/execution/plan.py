@@ -21,6 +21,8 @@ from probelight.objectives.choice import find_objective
 from probelight.objectives.objective import Objective
 from probelight.objectives.task import Task
 
+INPUT_COPIES = 8  # in a sampled pass: its point, its direction, the copy that is fed, the gradient and their products
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -60,7 +62,7 @@ class TracedModel:
         objective = find_objective(call, feed.path, layout, traced, config, messages)
         channels_last = traced.memory_format == torch.channels_last and layout.channel_axis == 1
         affine_norms = traced.input.is_cpu and any(op.name == "batch_norm" for op in traced.recorder.operations)
-        bytes_per_sample = footprint(traced.recorder.bytes) // TRACED
+        bytes_per_sample = footprint([*traced.recorder.bytes, *[traced.input.nbytes] * INPUT_COPIES]) // TRACED
         head = next((x.name for x in reversed(traced.modules) if x.module._parameters), "")
         self.plan = Plan(
             feed, layout, objective, traced.ignore_detach, channels_last, affine_norms, bytes_per_sample, head

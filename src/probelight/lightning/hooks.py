@@ -9,7 +9,6 @@ from probelight.core.config import Config
 from probelight.core.messages import Messages
 from probelight.core.moment import Moment
 from probelight.data.probe import Probe
-from probelight.data.samples import Form
 from probelight.isolation.context import is_unbuilt
 from probelight.lightning import internals
 from probelight.lightning.loop import TrainerLoop, has_validation, sees_batches
@@ -46,6 +45,7 @@ class MonitorCallback(Callback):
         self._publisher = Publisher(name, analysis.section, messages)
         self._enabled, self._due = True, False
         self._observer: Observer | None = None
+        self._audience: list[Monitor] = []  # of the step that is being watched
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         monitor = self._monitor
@@ -92,25 +92,29 @@ class MonitorCallback(Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         """The first of our callbacks watches the step for all of them."""
-        if self is _ours(trainer)[0] and (wishes := _wishes(trainer, dataloader_idx, batch_idx == 0)):
-            with next(iter(wishes)).faults.guard("Watching the step"):
-                step = TrainerLoop(trainer).step_of(pl_module, dataloader_idx) if "model" in wishes.values() else None
-                self._observer = Observer(pl_module, batch, step)
+        if self is not _ours(trainer)[0]:
+            return
+        # A sanity check serves the run before training.
+        monitors = [one._monitor for one in _ours(trainer) if one._due or trainer.sanity_checking]
+        place, ranks = (batch_idx == 0, self._is_last_batch(trainer, monitors)), ranks_of(trainer)
+        wanted = {monitor: forms for monitor in monitors if (forms := monitor.wants(ranks, dataloader_idx, *place))}
+        self._audience = list(wanted)
+        if wanted:
+            with self._audience[0].faults.guard("Watching the step"):
+                records = any("model" in forms for forms in wanted.values())
+                step = TrainerLoop(trainer).step_of(pl_module, dataloader_idx) if records else None
+                self._observer = Observer(pl_module, batch, step, *place)
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        observer, first = self._stop_observing(), batch_idx == 0
-        for monitor in _wishes(trainer, dataloader_idx, first) if observer else ():
-            with monitor.faults.guard("Watching the step"):
-                assert observer is not None
-                edited = sees_batches(trainer, takewhile(lambda other: other is not self, trainer.callbacks))
-                real = observer.real_step(trainer, batch, outputs, first, dataloader_idx, edited)
-                monitor.observe(pl_module, TrainerLoop(trainer), dataloader_idx, real)
-        is_last = False
-        with self._monitor.faults.guard("Finding the last batch"):
-            is_last = self._due and internals.is_last_batch(trainer)
-        if is_last:
+        if observer := self._stop_observing():
+            edited = sees_batches(trainer, takewhile(lambda other: other is not self, trainer.callbacks))
+            for monitor in self._audience:
+                with monitor.faults.guard("Watching the step"):
+                    real = observer.real_step(trainer, batch, outputs, dataloader_idx, edited)
+                    monitor.observe(pl_module, TrainerLoop(trainer), dataloader_idx, real)
+        if self._due and self._is_last_batch(trainer, [self._monitor]):
             self._run_if_due(trainer, pl_module)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -134,6 +138,13 @@ class MonitorCallback(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._monitor.load_state_dict(state_dict)
+
+    @staticmethod
+    def _is_last_batch(trainer: Any, monitors: list[Monitor]) -> bool:
+        for monitor in monitors[:1]:
+            with monitor.faults.guard("Finding the last batch"):
+                return internals.is_last_batch(trainer)
+        return False
 
     def _stop_observing(self) -> Observer | None:
         observer, self._observer = self._observer, None
@@ -165,10 +176,3 @@ class MonitorCallback(Callback):
 
 def _ours(trainer: Any) -> list[MonitorCallback]:
     return [callback for callback in trainer.callbacks if isinstance(callback, MonitorCallback)]
-
-
-def _wishes(trainer: Any, loader: int, first: bool) -> dict[Monitor, Form]:
-    """The monitors that need something of this batch, and what. A sanity check serves the run before training."""
-    monitors = [one._monitor for one in _ours(trainer) if one._due or trainer.sanity_checking]
-    wishes = {monitor: monitor.wants(ranks_of(trainer), loader, first) for monitor in monitors}
-    return {monitor: form for monitor, form in wishes.items() if form}

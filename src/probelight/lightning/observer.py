@@ -19,7 +19,8 @@ from probelight.monitor.observing import RealStep
 class Observer:
     """Copies the batch and, if given the `step`, records from now until that step returns."""
 
-    def __init__(self, module: Any, batch: Any, step: Step | None) -> None:
+    def __init__(self, module: Any, batch: Any, step: Step | None, first: bool, last: bool) -> None:
+        self._place = (first, last)
         self._undo, self._recorder, self._wanted_recording = ExitStack(), None, step is not None
         self._batch = None if batch is None else _copied(batch)
         if step is None or self._batch is None:
@@ -50,7 +51,7 @@ class Observer:
     def close(self) -> None:
         self._undo.close()
 
-    def real_step(self, trainer: Any, batch: Any, outputs: Any, first: bool, loader: int, edited: bool) -> RealStep:
+    def real_step(self, trainer: Any, batch: Any, outputs: Any, loader: int, edited: bool) -> RealStep:
         """What was seen, given the arguments of the hook at the batch's end."""
         recording, reported = self._recorder and self._recorder.recording, {}
         if self._wanted_recording and recording is None:
@@ -58,7 +59,7 @@ class Observer:
         copy = self._batch or _copied(
             trees.map_tensors(batch, lambda tensor: tensor.to(trainer.lightning_module.device))
         )
-        return RealStep(copy, first, not trainer.sanity_checking, recording or None, reported, edited)
+        return RealStep(copy, *self._place, not trainer.sanity_checking, recording or None, reported, edited)
 
 
 def _copied(batch: Any) -> Batch:

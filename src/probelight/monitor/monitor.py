@@ -16,13 +16,13 @@ from probelight.core.moment import Moment
 from probelight.core.results import Results, attributions_in
 from probelight.data.naming import given_naming
 from probelight.data.probe import Probe
-from probelight.data.samples import Form, Request, Samples
+from probelight.data.samples import Form, Request
 from probelight.data.source import Source
 from probelight.execution.chunks import Chunker
-from probelight.inspection.step.checked import CheckedStep
 from probelight.monitor.faults import Faults
+from probelight.monitor.following import Follower
 from probelight.monitor.loop import Loop
-from probelight.monitor.observing import REFUSED, RealStep, StepCheck, check_real_step
+from probelight.monitor.observing import REFUSED, RealStep
 from probelight.monitor.probe_state import ProbeState
 from probelight.monitor.progress import showing_progress
 from probelight.monitor.ranks import Ranks
@@ -101,29 +101,15 @@ class Monitor:
                     "`Probe(indices=...)` to explain samples of your own or of the training set at each epoch's end."
                 )
 
-    def wants(self, ranks: Ranks, loader: int, first: bool) -> Form | None:
-        """What it needs of a batch of this loader, if anything: a copy ("step"), or a recording too ("model")."""
-        sources = [source for state, source in self._open_probes() if state.probe.loader == loader]
-        if not sources or not self._works_on(ranks):
-            return None
-        if first:
-            return "step" if self.config.forward else "model"
-        return min(filter(None, (source.wanted_form for source in sources)), default=None)
+    def wants(self, ranks: Ranks, loader: int, first: bool, last: bool) -> set[Form]:
+        """What the probes need of a batch of this loader."""
+        return {form for follower in self._followers(ranks, loader) if (form := follower.wants(first, last))}
 
     def observe(self, model: nn.Module, loop: Loop, loader: int, real: RealStep) -> None:
-        """Checks against the first step of a validation or test, and copies samples from any where it must."""
-        probes = [(state, source) for state, source in self._open_probes() if state.probe.loader == loader]
+        """Shows the probes a real step of a validation or test."""
         with self.schedule.charging(), torch.inference_mode(False):
-            for state, source in probes if self._works_on(loop.ranks) else ():
-                if real.first:
-                    state.check = REFUSED  # unless the check ends
-                    with self.faults.guard(f"The run{state.label}"):
-                        state.check = self._check(model, loop, source, real)
-                if loop.ranks.rank == 0 and state.check is not REFUSED:
-                    check, state.check = state.check, REFUSED  # unless the offer ends
-                    with self.faults.guard("Taking the probe"):
-                        self._offer(model, loop, check.step if check else None, source, real)
-                        state.check = check
+            for follower in self._followers(loop.ranks, loader):
+                follower.observe(model, loop, real)
 
     def run(self, model: nn.Module, loop: Loop, moment: Moment) -> dict[str, float]:
         """Runs the analysis on every probe and writes the results. Returns the scalars, on every rank."""
@@ -188,36 +174,10 @@ class Monitor:
     def _open_probes(self) -> list[tuple[ProbeState, Source]]:
         return [(state, state.source) for state in self._states.values() if state.source is not None]
 
-    def _works_on(self, ranks: Ranks) -> bool:
-        return self.analysis.splits or ranks.sharded or ranks.rank == 0
-
-    def _check(self, model: nn.Module, loop: Loop, source: Source, real: RealStep) -> StepCheck | None:
-        config, number = self.config, source.probe.loader
-
-        def transform(batch: Batch) -> Batch:
-            with loop.isolated(model, config.seed), loop.ranks.alone():
-                return loop.as_step_gets_it(model, Samples(batch, batch.size, None), number)
-
-        if loop.ranks.rank == 0:
-            loader = source.loader_among(loop.loaders(config.seed))
-            source.check(loader, self.schedule.validations, real.batch, transform, real.edited)
-        step = loop.step_of(model, number)
-        if step is None or config.forward is not None:
-            return None
-        # The other ranks cannot know where rank zero finds chosen samples, so those are collected in one process only.
-        can_collect = source.can_collect if loop.ranks.count == 1 else not source.probe.is_explicit
-        with loop.isolated(model, config.seed), loop.ranks.alone(), loop.precision(model, real.batch):
-            return check_real_step(step, real, self.analysis.wish(config), can_collect)
-
-    def _offer(self, model: nn.Module, loop: Loop, checked: CheckedStep | None, source: Source, real: RealStep) -> None:
-        if checked and checked.way == "real steps":
-            source.collect_from_model()
-        source.offer(real.batch, "step", real.first, real.whole_validation)
-        if checked and real.recording and source.collects == "model" and (real.first or source.wanted_form):
-            with loop.isolated(model, self.config.seed), loop.ranks.alone(), torch.no_grad():
-                prepared = checked.prepared_in(real.recording)
-            source.keeps_order &= not checked.program.may_reorder
-            source.offer(prepared, "model", real.first, real.whole_validation)
+    def _followers(self, ranks: Ranks, loader: int) -> list[Follower]:
+        works_here = self.analysis.splits or ranks.sharded or ranks.rank == 0
+        probes = [pair for pair in self._open_probes() if works_here and pair[0].probe.loader == loader]
+        return [Follower(*pair, self.config, self.analysis.wish(self.config), self.faults) for pair in probes]
 
     def _runs(self, model: nn.Module, loop: Loop, moment: Moment) -> Iterator[Run]:
         """A run for each probe that has samples. Rank zero takes those, and sends them to the ranks that need them."""

@@ -29,6 +29,7 @@ class RealStep:
 
     batch: Batch  # a copy from before the step
     first: bool
+    last: bool
     whole_validation: bool  # False in a sanity check
     recording: Recording | None = None  # None where it was not wanted, or compiled code hid the step
     reported: Mapping[str, Any] = field(default_factory=dict)  # what a hidden step logged and returned
@@ -44,6 +45,8 @@ class StepCheck:
 
 
 REFUSED = StepCheck(None, "failed")
+# No step has called a model so far. They have left their batches alone, or have done something that we cannot see.
+IDLE, OPAQUE = StepCheck(None, UNCHECKED), StepCheck(None, "opaque")
 
 
 def check_real_step(step: Step, real: RealStep, wish: Wish, can_collect: bool) -> StepCheck:
@@ -52,7 +55,9 @@ def check_real_step(step: Step, real: RealStep, wish: Wish, can_collect: bool) -
     if recording is None:
         recording, held = _in_place_of_hidden(step, real)
     checked = check_step(step, recording, wish, can_collect and real.recording is not None)
-    if checked is None or not held:
+    if checked is None:
+        return _without_model(recording)
+    if not held:
         return StepCheck(checked, UNCHECKED)
     return StepCheck(checked, PASSED.format(step.name, ", within the model's own randomness" * checked.noisy))
 
@@ -66,13 +71,20 @@ def check_dry_run(step: Step, batch: Batch, wish: Wish) -> StepCheck:
         forms.insert(0, Batch.of((inputs, torch.zeros(small.size, dtype=torch.long, device=device_of(step.model)))))
     for form in forms:
         try:
-            return StepCheck(check_step(step, step.record(form)[0], wish, can_collect=False), UNCHECKED)
+            recording = step.record(form)[0]
+            checked = check_step(step, recording, wish, can_collect=False)
+            return _without_model(recording) if checked is None else StepCheck(checked, UNCHECKED)
         except Exception as error:
             if form is forms[-1]:
                 if isinstance(error, ProbelightError):
                     raise
                 raise ProbelightError(f"`{step.name}` failed on the probe ({error!r}). {PASS_FORWARD}") from error
     raise AssertionError
+
+
+def _without_model(recording: Recording) -> StepCheck:
+    touches = any(value.fields for event in recording.events if event.in_step for value in event.inputs.values())
+    return OPAQUE if touches else IDLE
 
 
 def _in_place_of_hidden(step: Step, real: RealStep) -> tuple[Recording, bool]:

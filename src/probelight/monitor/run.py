@@ -25,7 +25,7 @@ from probelight.inspection.step.program import PASS_FORWARD
 from probelight.inspection.step.signature import by_signature
 from probelight.monitor.faults import Faults
 from probelight.monitor.loop import Loop
-from probelight.monitor.observing import OWN_FORWARD, REFUSED, UNCHECKED, StepCheck, check_dry_run
+from probelight.monitor.observing import OPAQUE, OWN_FORWARD, REFUSED, UNCHECKED, StepCheck, check_dry_run
 from probelight.monitor.probe_state import ProbeState
 from probelight.objectives.objective import MADE_BY_STEP
 
@@ -154,6 +154,10 @@ class Run:
                 return None
         if state.check is REFUSED:
             return None
+        if state.check is OPAQUE:
+            raise ProbelightError(
+                f"The step gives its batch to no module with parameters that we can see. {PASS_FORWARD}"
+            )
         checked = state.check.step
         state.follow_step(checked.outline if checked else None)
         if checked is None:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
@@ -272,6 +273,77 @@ def test_watching_leaves_the_fused_attention_kernel_on():
 
     encoder, fused, inside = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), [], []
     encoder.self_attn.merge_masks = lambda *_: (inside.append(1), (None, None))[1]  # only the fused path asks for it
-    saliency(Stepping(step, encoder=encoder, head=nn.Linear(6, 3)), batches(torch.randn(32, 4, 6), table()[1]))
-    assert fused == [True, False]  # the first step was watched
-    assert len(inside) == 2
+    saliency(Stepping(step, encoder=encoder, head=nn.Linear(6, 3)), batches(torch.randn(48, 4, 6), table(48)[1]))
+    assert fused == [True, False, True]  # the first step and the last were watched
+    assert len(inside) == 3
+
+
+def series_of(lengths):
+    steps = torch.randn(len(lengths), 12, 6)
+    return steps * (torch.arange(12) < lengths[:, None])[..., None]
+
+
+@pytest.mark.parametrize("longest", [torch.max, lambda lengths: max(lengths.tolist())], ids=["tensor", "number"])
+def test_a_step_that_trims_the_padding_cuts_nothing_off_the_probe(longest):
+    net, lengths, y = Model(lambda m, x: m.body(x.sum(1)), body=mlp()), 4 + torch.arange(32) // 4, table()[1]
+    x = series_of(lengths)
+    module = Stepping(lambda m, b: F.cross_entropy(m.net(b[0][:, : longest(b[1])]), b[2]), net=net)
+    found = saliency(module, batches(x, lengths, y, batch_size=4))
+    assert_explains(found, logit(net, y), x[:, :11])
+
+
+def test_a_step_that_packs_its_sequences():
+    def scores(m, x, lengths):
+        return m.head(m.rnn(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))[1][0])
+
+    lengths, y = torch.randint(2, 12, (32,)), table()[1]
+    module, x = Stepping(rnn=nn.GRU(6, 5), head=nn.Linear(5, 3)), series_of(lengths)
+    module.step = lambda m, b: F.cross_entropy(scores(m, b[0], b[1]), b[2])
+    assert_explains(saliency(module, batches(x, lengths, y)), logit(lambda x: scores(module, x, lengths), y), x)
+
+
+def test_a_step_that_sorts_its_samples_gives_no_false_index():
+    def step(m, batch):
+        order = batch[2].argsort(descending=True, stable=True)
+        return F.cross_entropy(m.net(batch[0][order]), batch[1][order])
+
+    module, data = Stepping(step, net=mlp()), batches(*table(), torch.arange(32).flip(0))  # already in order
+    assert saliency(module, data, probe=8).index is None
+    with pytest.warns(ProbelightWarning, match="sorts its samples"):
+        assert saliency(module, data) is None
+
+
+def test_a_branch_that_the_first_batch_does_not_take():
+    def step(m, batch):
+        return F.cross_entropy(m.net(batch[0].nan_to_num() if batch[0].isnan().any() else batch[0]), batch[1])
+
+    net, (x, y) = mlp(), table()
+    x[21, 0] = torch.nan
+    assert_explains(saliency(Stepping(step, net=net), batches(x, y)), logit(net, y), x.nan_to_num())
+
+
+@pytest.mark.parametrize("task", [lambda row: str(row // 16), lambda row: row // 16], ids=["text", "number"])
+def test_a_head_that_depends_on_the_batch_is_refused(task):
+    def step(m, batch):
+        return F.cross_entropy(m.heads[int(batch[2][0])](batch[0]), batch[1])
+
+    data = DataLoader([(*sample, task(row)) for row, sample in enumerate(zip(*table(), strict=True))], 16)
+    with pytest.warns(ProbelightWarning, match="does not call the model in the same way each time"):
+        assert saliency(Stepping(step, heads=nn.ModuleList([mlp(), mlp()])), data) is None
+
+
+def test_a_step_that_skips_its_first_batch():
+    class Skipping(Stepping):
+        def validation_step(self, batch, batch_idx):
+            if batch_idx:
+                super().validation_step([3 * batch[0], batch[1]], batch_idx)
+
+    net, (x, y) = mlp(), table()
+    assert_explains(saliency(Skipping(net=net), batches(x, y)), logit(net, y), 3 * x)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_the_smallest_batch_sizes_are_exchanged_too(batch_size):
+    net, x, y = nn.Linear(24, 3), torch.randn(32, 4, 6), table()[1]
+    module = Stepping(lambda m, b: m.net(b[0].view(b[0].size(0), -1)).argmax(1).float().mean(), net=net)
+    assert_explains(saliency(module, batches(x, y, batch_size=batch_size)), logit(lambda x: net(x.flatten(1)), y), x)

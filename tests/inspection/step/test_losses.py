@@ -199,3 +199,33 @@ def test_an_embedding_is_explained_by_a_function():
 def test_explain_refuses_an_output_that_is_normalised(end):
     with pytest.raises(ProbelightError, match=r"as an embedding is.*`target=`"):
         explain(Model(lambda m, x: end(m.net(x)), net=mlp(6, 8)), table()[0])
+
+
+def test_a_head_is_chosen_by_its_modules_name():
+    def step(m, batch):
+        return F.cross_entropy(m.colour(batch[0]), batch[1]) + F.cross_entropy(m.size(batch[0]), batch[2])
+
+    module, (x, y) = Stepping(step, colour=mlp(), size=mlp()), table()
+    assert_explains(saliency(module, batches(x, y, 2 - y), output="size"), logit(module.size, 2 - y), x)
+    with pytest.raises(ProbelightError, match="Did you mean 'size'"):
+        saliency(module, batches(x, y, 2 - y), output="sizes")
+
+
+def test_under_deep_supervision_the_main_head_is_explained():
+    def step(m, batch):
+        return sum(F.cross_entropy(scores, batch[1]) for scores in m.net(batch[0]).values())
+
+    net, (x, y) = Model(lambda m, x: {"aux": m.a(x), m.name: m.b(x)}, a=mlp(), b=mlp(), name="logits"), table()
+    assert_explains(saliency(Stepping(step, net=net), batches(x, y)), logit(net.b, y), x)
+    net.name = "deep"
+    with pytest.warns(ProbelightWarning, match=r"several outputs, with `net\[aux\]`, `net\[deep\]`.*`output=`"):
+        saliency(Stepping(step, net=net), batches(x, y))
+
+
+def test_a_binary_loss_for_each_class_is_one_loss_on_classes():
+    def step(m, batch):
+        scores = m.net(batch[0])
+        return sum(F.binary_cross_entropy_with_logits(scores[:, c], (batch[1] == c).float()) for c in range(3))
+
+    net, (x, y) = mlp(), table()
+    assert_explains(saliency(Stepping(step, net=net), batches(x, y)), logit(net, y), x)

@@ -1,24 +1,22 @@
 """A recorded step as a way to call the model on any samples."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from probelight.core import trees
 from probelight.core.batch import Batch
 from probelight.core.layout import Shape
-from probelight.core.messages import ProbelightError
+from probelight.core.messages import ProbelightError, unknown
 from probelight.inspection.call import Call
 from probelight.inspection.step.dry_run import Step
 from probelight.inspection.step.losses import FAMILIES, LossSite
 from probelight.inspection.step.program import PASS_FORWARD, Program, caught_labels, without_ignored
-from probelight.inspection.step.recording import Event, Recording, sources_of, upstream_events
+from probelight.inspection.step.recording import Event, Recording, upstream_events
 from probelight.inspection.step.replay import has_batch_numbers, has_sizes, numbers_in
-from probelight.inspection.step.uses import Use, look_inside, output_behind, uses_in
+from probelight.inspection.step.uses import Use, look_inside, output_behind, output_names, uses_in
 
 # Who prepares the model's inputs: the recorded operations, the real steps of a validation, or the step run by us.
 # With "whole step", every pass runs the step up to its loss.
@@ -51,7 +49,7 @@ class CheckedStep:
     def outline(self) -> tuple[Any, ...]:
         """All that a plan depends on."""
         program = self.program
-        calls = [event.module or event.name for event in program.model_events]
+        calls = [event.name if event.module is None else event.module for event in program.model_events]
         return self.way == "whole step", list(program.aliases), program.supervision(()), calls
 
     def prepared_in(self, recording: Recording) -> Batch:
@@ -59,11 +57,16 @@ class CheckedStep:
         program = self.program if recording is self.program.recording else programs_in(recording, self.wish)[0]
         alike = program.size == self.program.size and has_batch_numbers(program.model_events)
         numbers = [list(map(numbers_in, one.model_events)) for one in (program, self.program) if alike]
-        if list(program.aliases) != list(self.program.aliases) or numbers[:1] != numbers[1:]:
-            raise ProbelightError(
-                f"`{self.step.name}` does not call the model in the same way each time. {PASS_FORWARD}"
-            )
+        outlines = [(list(one.aliases), one.modules) for one in (program, self.program)]
+        if outlines[0] != outlines[1] or numbers[:1] != numbers[1:]:
+            raise self._irregular()
         return program.prepare(recording.batch)
+
+    def require_same_modules(self, recording: Recording) -> None:
+        """Raises if another step calls the model, but not the parts that this one did."""
+        called = {event.module for event in recording.events}
+        if recording.calls_model and not called.issuperset(self.program.modules):
+            raise self._irregular()
 
     def call(self, batch: Batch, prepared: bool = False) -> Call:
         """The call for samples as the step gets them, or for those that are `prepared` already."""
@@ -84,6 +87,9 @@ class CheckedStep:
         if has_sizes(program.model_events) and recorded != [x.shape[1:] for x in call.arguments.tensors.values()]:
             return self._through_step(call.batch)  # it may hold the length of another batch
         return call
+
+    def _irregular(self) -> ProbelightError:
+        return ProbelightError(f"`{self.step.name}` does not call the model in the same way each time. {PASS_FORWARD}")
 
     def _through_step(self, batch: Batch) -> Call:
         use, events = self.program.use, self.program.recording.events
@@ -122,12 +128,15 @@ def programs_in(recording: Recording, wish: Wish) -> list[Program]:
     """A program for each use of the model's outputs that fits the wish, the one to explain first."""
     uses = uses_in(recording, look_inside(recording))
     if not uses:
-        raise ProbelightError(f"The step gives its batch to no module with parameters that we can see. {PASS_FORWARD}")
+        raise ProbelightError(f"The step's model gives no output but its loss. {PASS_FORWARD}")
     if wish.output is not None:
-        has_loss = any(use.loss for use in uses)
-        uses = [use for use in uses if wish.output in output_names(use)] or [
-            Use(uses[0].call, None, knows_labels=has_loss)
-        ]
+        aliases = {
+            use: [*output_names(use), recording.paths.get(use.call.module or nn.Module())] for use in uses if use.scores
+        }
+        named = [use for use in aliases if wish.output in aliases[use]]
+        if not named and list(uses[0].call.outputs) == [()]:
+            raise unknown("output", str(wish.output), [str(x) for own in aliases.values() for x in own if x])
+        uses = named or [Use(uses[0].call, None, knows_labels=any(use.loss for use in uses))]
     programs = []
     for use in uses:
         unscored = use.family == "embeddings"
@@ -145,14 +154,6 @@ def _first_tower(use: Use, recording: Recording) -> Event:
     calls = [event for event in events if event.is_model and event.module is not None]
     ends = [call for call in calls if not any(other in calls for other in recording.downstream(call.results))]
     return min(ends, key=lambda call: not any(value.trained for value in call.results), default=use.call)
-
-
-def output_names(use: Use) -> list[Hashable]:
-    """What `output=` may call the model's output from which these scores come."""
-    if use.scores is None:
-        return []
-    reached = sources_of([use.scores])
-    return [name for path, x in use.call.outputs.items() if x in reached for name in (trees.dotted(path), *path[-1:])]
 
 
 def _sizes(batch: Batch) -> list[Shape]:

@@ -11,14 +11,13 @@ from probelight.core import trees
 from probelight.core.batch import Batch, is_image_list
 from probelight.core.messages import ProbelightError, is_out_of_memory
 from probelight.core.trees import Path
-from probelight.inspection.layers import plain_name
 from probelight.inspection.step.agreement import compare, epsilon_of
-from probelight.inspection.step.checked import CheckedStep, Way, Wish, output_names, programs_in
+from probelight.inspection.step.checked import CheckedStep, Way, Wish, programs_in
+from probelight.inspection.step.describing import describe
 from probelight.inspection.step.dry_run import Step
 from probelight.inspection.step.program import PASS_FORWARD, Program, without_ignored
 from probelight.inspection.step.recording import CHECKED_ROWS, Recording, sketch_of, upstream_events
-from probelight.inspection.step.replay import has_batch_numbers, has_sizes
-from probelight.inspection.step.uses import Use, output_behind
+from probelight.inspection.step.replay import has_batch_numbers
 from probelight.isolation.context import device_of
 
 EMBEDDINGS = (
@@ -29,19 +28,21 @@ EMBEDDINGS = (
 
 @torch.no_grad()
 def check_step(step: Step, recording: Recording, wish: Wish, can_collect: bool) -> CheckedStep | None:
-    """The cheapest way that gives the recorded scores. None if the step does nothing with its batch.
+    """The cheapest way that gives the recorded scores. None if the step calls no model.
 
     `can_collect` says whether the probe can be taken from the real steps of a validation.
     """
-    if not any(value.fields for event in recording.events if event.in_step for value in event.inputs.values()):
+    if not recording.calls_model:
         return None
     programs = programs_in(recording, wish)
     program, failure = programs[0], ""
     if program.use.family == "embeddings" and wish.needs_score and not wish.whole_output:
         raise ProbelightError(EMBEDDINGS)
     for way in _ways(program, can_collect):
-        for resize in (True, False) if way != "whole step" and has_sizes(recording.events) else (False,):
-            checked = CheckedStep(step, wish, program, way, resize, False, *_describe(step, programs, way))
+        for resize in (
+            (True, False) if way != "whole step" and any(event.after_size for event in recording.events) else (False,)
+        ):
+            checked = CheckedStep(step, wish, program, way, resize, False, *describe(step.name, programs, way))
             try:
                 verdict = _check(checked)
             except Exception as error:
@@ -51,6 +52,8 @@ def check_step(step: Step, recording: Recording, wish: Wish, can_collect: bool) 
                 continue
             if verdict != "other":
                 return replace(checked, noisy=verdict == "noisy")
+    if program.may_reorder and not can_collect:
+        raise ProbelightError(f"`{step.name}` sorts its samples, so ours cannot be followed. {PASS_FORWARD}")
     if _takes_windows(program):
         raise ProbelightError(f"`{step.name}` calls the model on windows or tiles of its samples. {PASS_FORWARD}")
     raise ProbelightError(
@@ -59,63 +62,26 @@ def check_step(step: Step, recording: Recording, wish: Wish, can_collect: bool) 
     )
 
 
+def _ways(program: Program, can_collect: bool) -> list[Way]:
+    """The ways that may be right for this program, from the one that runs the least of the user's code."""
+    whole: list[Way] = ["whole step"] if program.use.loss else []
+    real: list[Way] = ["real steps"] if can_collect else []
+    if program.may_reorder:
+        return real  # on our samples, it would give one sample's map the place of another
+    if has_batch_numbers(program.model_events):
+        return real + whole  # the real steps show whether those numbers stay the same
+    if program.may_be_ragged:
+        return ["dry run", *real, *whole]  # real batches of different lengths cannot be joined
+    replayed: list[Way] = [] if program.needs_step else ["replay"]
+    return replayed + (real or ["dry run"]) + whole
+
+
 def _takes_windows(program: Program) -> bool:
     """Whether the model gets crops of a grid, in several calls or as a batch of another size."""
     calls = [event for event in program.model_events if event.module is program.use.call.module and event.is_model]
     inputs = [value for call in calls for value in call.inputs.values() if value.from_data and len(value.shape) > 3]
     crops = any(event.name == "getitem" for event in upstream_events(inputs))
     return crops and (len(calls) > 1 or any(value.shape[0] != program.size for value in inputs))
-
-
-def _ways(program: Program, can_collect: bool) -> list[Way]:
-    """The ways that may be right for this program, from the one that runs the least of the user's code."""
-    whole: list[Way] = ["whole step"] if program.use.loss else []
-    real: list[Way] = ["real steps"] if can_collect else []
-    if has_batch_numbers(program.model_events):
-        return real + whole  # the real steps show whether those numbers stay the same
-    replayed: list[Way] = [] if program.needs_step else ["replay"]
-    return replayed + (real or ["dry run"]) + whole
-
-
-def _describe(step: Step, programs: list[Program], way: Way) -> tuple[tuple[str, ...], str | None]:
-    """What was chosen, in words, and a warning where the step leaves the choice open."""
-    paths = {part: plain_name(path) or "forward" for path, part in step.model.named_modules()}
-
-    def name(use: Use) -> str:
-        outputs = output_names(use)[:1] if len(use.call.outputs) > 1 else []
-        module = paths.get(use.call.module or step.model, type(use.call.module).__name__)
-        return f"`{module}[{outputs[0]}]`" if outputs else f"`{module}`"
-
-    use, *others = (program.use for program in programs)
-    computed = use.scores is not None and output_behind(use.scores).producer is not use.call
-    remarks = [
-        f"explaining the scores that `{step.name}` computes from the output of {name(use)}."
-        if computed
-        else f"explaining the output of {name(use)}, called as in `{step.name}`."
-    ]
-    rivals = list(dict.fromkeys(name(other) for other in others if name(other) != name(use)))
-    if rivals and use.loss:
-        remarks.append(
-            f"the step also uses {', '.join(rivals)}. To explain another output, pass `output=` or `forward=`."
-        )
-    if way == "real steps":
-        remarks.append("the step's preparation cannot be repeated, so the probe is what the model really got.")
-    elif way != "replay":
-        remarks.append(f"`{step.name}` cannot be replayed on other samples, so it is run on the probe, up to its loss.")
-    ties = [
-        other
-        for other in others
-        if not (use.loss or use.knows_labels) and other.call is not use.call and other.supervised == use.supervised
-    ]
-    ties = [other for other in ties if _is_trained(other) == _is_trained(use) and use.family != "embeddings"]
-    ties = [other for other in ties if use.scores is None or other.scores is not use.scores]
-    listed = ", ".join(dict.fromkeys(map(name, [use, *ties])))
-    doubt = f"`{step.name}` computes several outputs, with {listed}. The first is explained. {PASS_FORWARD}"
-    return tuple(remarks), doubt if ties else None
-
-
-def _is_trained(use: Use) -> bool:
-    return any(value.trained for value in use.call.results)
 
 
 def _check(checked: CheckedStep) -> str:

@@ -15,7 +15,7 @@ from probelight.core.outcome import NO_LABEL
 from probelight.core.trees import Path
 from probelight.inspection.call import Call, Supervision, parameters_of
 from probelight.inspection.step.recording import Event, Recording, Value, sources_of, upstream_events
-from probelight.inspection.step.replay import fields_of, has_batch_numbers, replay
+from probelight.inspection.step.replay import fields_of, has_batch_numbers, replay, trims
 from probelight.inspection.step.uses import Use, output_behind
 
 PASS_FORWARD = "Pass `forward=`, a function (module, batch) -> output."
@@ -71,7 +71,7 @@ class Program:
         tree, use = prepared.tree, self.use
         arguments, batch = Batch.of(tree["arguments"], prepared.size), Batch.of(tree["batch"], prepared.size)
         if len(arguments.fields) != len(self.inputs):
-            raise ProbelightError("What the step gives the model has no row for each sample.")
+            raise ProbelightError(f"The step does not give the model a row for each sample. {PASS_FORWARD}")
         labels = tree["labels"]
         if use.inner is not None and use.inner_labels:
             labels = caught_labels(arguments, self.size, lambda some: self._catch(some, resize))
@@ -98,10 +98,20 @@ class Program:
 
     @property
     def needs_step(self) -> bool:
-        """Whether only the step itself can prepare other samples: it takes single samples or numbers out of torch."""
+        """Whether only the step itself can prepare other samples: it branches on its batch, or leaves torch."""
         values = sources_of([*self.inputs.values(), *filter(None, [self.use.labels])])
-        takes_numbers = has_batch_numbers(self.input_events + self.label_events)
-        return takes_numbers or any(value.single or value.from_outside for value in values)
+        branches = any(event.after_branch for event in self.model_events if event.is_model)
+        takes_numbers = has_batch_numbers(self.input_events + self.label_events) or self.may_be_ragged
+        return branches or takes_numbers or any(value.single or value.from_outside for value in values)
+
+    @property
+    def may_be_ragged(self) -> bool:
+        """Whether the model's inputs may have another length in each batch, as when the step trims or tokenizes."""
+        return trims(self.input_events) or any(x.from_outside and not x.floating for x in self.inputs.values())
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [event.module for event in self.model_events if event.module is not None and event.is_model]
 
     @property
     def may_reorder(self) -> bool:
@@ -137,15 +147,18 @@ class Program:
         for value in cut if first_view else ():
             if value.producer is not None and value.producer.name in ("cat", "concat") and value.shape[0] > self.size:
                 cut[value] = next(iter(value.producer.inputs.values()))
-        while moved := [x for x, own in cut.items() if x is own and x.producer and self._is_too_late(x, cut)]:
+        sorts = _permutations_among(cut)
+        while moved := [x for x, own in cut.items() if x is own and x.producer and self._is_too_late(x, cut, sorts)]:
             event = max((x.producer for x in moved if x.producer), key=lambda event: event.number)
             cut = {x: own for x, own in cut.items() if x.producer is not event}
             cut |= {x: cut.get(x, x) for x in (*event.inputs.values(), *event.rewritten) if x.from_data}
         return cut
 
-    def _is_too_late(self, value: Value, cut: Collection[Value]) -> bool:
+    def _is_too_late(self, value: Value, cut: Collection[Value], sorts: set[Event]) -> bool:
         if value.shape[:1] != (self.size,):
             return True  # time comes first, or tiles are folded into the batch
+        if not sorts.isdisjoint(upstream_events([value])):
+            return True  # sorted for packing. A permutation is no sample's own.
         sources = [x for x in sources_of([value]) if x.field is not None]
         if len(value.shape) == 2 and any(
             len(x.shape) > 2 and math.prod(x.shape) == math.prod(value.shape) for x in sources
@@ -190,6 +203,12 @@ class Program:
         for key in reversed(next(iter(fields))):
             tree = {key: tree}
         return Batch.of(tree, batch.size)
+
+
+def _permutations_among(values: Collection[Value]) -> set[Event]:
+    """The sorts whose indices are among these values."""
+    sorts = {x.producer for x in values if x.producer and x.producer.name in ("sort", "argsort")}
+    return {event for event in sorts if list(event.outputs.values())[-1] in values}
 
 
 @torch.no_grad()

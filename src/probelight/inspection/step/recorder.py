@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -20,6 +21,7 @@ from probelight.core import trees
 from probelight.core.batch import Batch
 from probelight.core.libraries import is_a
 from probelight.core.trees import Path
+from probelight.inspection.layers import plain_name
 from probelight.inspection.operations import Interceptor, Operation
 from probelight.inspection.step.recording import (
     OUTSIDE,
@@ -35,6 +37,7 @@ from probelight.isolation.weights import memory_of
 
 _SIZES = {"size", "len", "shape", "numel"}
 _NUMBERS = {"item", "tolist", "numpy", "array", "int", "float", "index"}
+_TESTS = {"bool", "equal", "allclose", "contains"}
 _FROM_PYTHON = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
@@ -47,11 +50,13 @@ class StepRecorder(Interceptor):
 
     def __init__(self, model: nn.Module, batch: Any, copy: Batch, trained: Collection[nn.Module]) -> None:
         super().__init__()
-        self.recording: Recording | None = Recording(copy)
+        self.recording: Recording | None = Recording(
+            copy, {part: plain_name(path) for path, part in model.named_modules()}
+        )
         self.on_event: Callable[[Event | None], None] = lambda _: None  # gets None when numbers leave torch
         self._model, self._trained, self._size = model, trained, copy.size
         self._thread, self.busy, self._in_step = threading.get_ident(), False, False
-        self._read_size = self._read_numbers = False
+        self._read_size = self._branched = False
         self._watch = StepWatch(self, self._on_call, self._abandon)
         self._values: Any = WeakIdKeyDictionary()
         self._sharing: WeakKeyDictionary[UntypedStorage, WeakValueDictionary[int, Tensor]] = WeakKeyDictionary()
@@ -65,7 +70,10 @@ class StepRecorder(Interceptor):
             for inner, tensor in trees.tensors(part).items():
                 origin = {"field": path + inner, "fields": frozenset([path]), "single": bool(inner)}
                 self._assign(tensor, _value_like(tensor, **origin))
-        self._has_plain_fields = any(not trees.tensors(part) for part in copy.fields.values())
+        lists = [part for part in copy.fields.values() if not isinstance(part, Tensor)]
+        in_python = [leaf for part in lists for _, leaf in trees.leaves(part[:1])]
+        self._has_texts = any(isinstance(leaf, str | bytes) for leaf in in_python)
+        self._read_numbers = any(isinstance(leaf, int | float | np.ndarray | np.number) for leaf in in_python)
 
     def start(self) -> None:
         self._watch.start()
@@ -141,6 +149,8 @@ class StepRecorder(Interceptor):
         for path, leaf in trees.leaves(arguments, stop=partial(self._is_sample_list, made_too=module is not None)):
             if isinstance(leaf, Tensor):
                 inputs[path] = self._value_of(leaf)
+            elif isinstance(leaf, slice):  # a tensor as its bound is read as a number
+                self._read_numbers |= any(isinstance(end, Tensor) for end in (leaf.start, leaf.stop))
             elif isinstance(leaf, list | tuple) and leaf:
                 inputs[path] = self._field_list(leaf) or self._made_list(leaf)
         event = self._event(function, module, arguments, inputs)
@@ -163,6 +173,7 @@ class StepRecorder(Interceptor):
             autocast=torch.get_autocast_dtype(device) if autocast else None,
             after_size=self._read_size,
             after_numbers=self._read_numbers,
+            after_branch=self._branched,
         )
 
     def _finish(self, event: Event, result: Any, written: Tensor | None, args: Any) -> list[Event | None]:
@@ -174,6 +185,7 @@ class StepRecorder(Interceptor):
             name = getattr(getattr(event.function, "__self__", None), "__name__", event.name)  # a property's
             self._read_size |= name in _SIZES and any(value.fields for value in inputs)
             self._read_numbers |= name in _NUMBERS and any(value.from_data for value in inputs)
+            self._branched |= (name in _NUMBERS or name in _TESTS) and any(value.from_data for value in inputs)
             return [None] if name in _NUMBERS else []
         parts = [] if module is None or is_a(module, "Metric") else list(module.modules())
         applies_weights = bool(parts) and next(parts[0].parameters(), None) is not None
@@ -231,7 +243,7 @@ class StepRecorder(Interceptor):
     @property
     def _may_come_from_batch(self) -> bool:
         """Whether the step's Python data may be made of the batch's: its texts, or numbers taken from its tensors."""
-        return self._read_numbers or self._has_plain_fields
+        return self._read_numbers or self._has_texts
 
     def _sharers(self, tensor: Tensor) -> list[Tensor]:
         """The known tensors that share its memory."""

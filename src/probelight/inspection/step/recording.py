@@ -73,7 +73,8 @@ class Event:
     in_step: bool = True  # False in the hooks before the step
     autocast: torch.dtype | None = None
     after_size: bool = False  # the step had read a tensor's size
-    after_numbers: bool = False  # the step had taken numbers of the batch out of torch
+    after_numbers: bool = False  # the step had numbers of the batch in Python
+    after_branch: bool = False  # it had read those from a tensor, or tested the batch in an `if`
 
     @property
     def name(self) -> str:
@@ -93,7 +94,12 @@ class Recording:
     """The events of one step, and a copy of its batch from before they touched it."""
 
     batch: Batch
+    paths: dict[nn.Module, str]  # of the model's parts
     events: list[Event] = field(default_factory=list)
+
+    @property
+    def calls_model(self) -> bool:
+        return any(event.is_model and event.in_step for event in self.events)
 
     def downstream(self, values: Iterable[Value]) -> list[Event]:
         """The events that depend on these values, in order."""

@@ -60,6 +60,12 @@ def has_sizes(events: Iterable[Event]) -> bool:
     return any(event.after_size and numbers_in(event) for event in events)
 
 
+def trims(events: Iterable[Event]) -> bool:
+    """Whether these events may cut a batch to a length that the step took from it."""
+    slices = [x for event in events if event.after_numbers for _, x in trees.leaves(event.arguments)]
+    return any(isinstance(x, slice) and x.stop is not None for x in slices)
+
+
 def has_batch_numbers(events: Iterable[Event]) -> bool:
     """Whether a number that the step took from its batch may stand among them. It would be wrong for other samples."""
     return any(event.after_numbers and numbers_in(event) for event in events)
@@ -69,7 +75,7 @@ def numbers_in(event: Event) -> list[Any]:
     """The Python numbers among its arguments, except the small ones, which are axes and the like."""
     leaves = [leaf for _, leaf in trees.leaves(event.arguments)]
     leaves += [end for leaf in leaves if isinstance(leaf, slice) for end in (leaf.start, leaf.stop)]
-    leaves = [leaf.tolist() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+    leaves = [leaf.tolist() if isinstance(leaf, np.ndarray | Tensor) else leaf for leaf in leaves]
     return [leaf for leaf in leaves if isinstance(leaf, Real | list) and leaf not in (-2, -1, 0, 1, 2, [])]
 
 

@@ -1,14 +1,16 @@
 """Which of a step's tensors are the scores, what kind they are, and which are their labels."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from probelight.core import trees
 from probelight.core.layout import Shape
+from probelight.inspection import names
 from probelight.inspection.call import Family
 from probelight.inspection.labels import same_numbers
 from probelight.inspection.step.losses import COMPARISONS, FAMILIES, LossCatcher, LossSite, operands
@@ -43,6 +45,10 @@ class Use:
     ignored: int | None = None  # the label that the loss passes over
 
     @property
+    def trained(self) -> bool:
+        return any(value.trained for value in self.call.results)
+
+    @property
     def supervised(self) -> bool:
         return self.labels is not None or self.inner_labels
 
@@ -61,9 +67,8 @@ def uses_in(recording: Recording, inside: Mapping[Event, "Inside"]) -> list[Use]
     teaching = set(upstream_events(filter(None, (loss.argument(1, "target") for loss in losses if loss.name))))
 
     def rank(use: Use) -> tuple[bool, ...]:
-        trained = any(value.trained for value in use.call.outputs.values())
         return (
-            not trained,
+            not use.trained,
             not use.supervised,
             not use.knows_labels and use.loss is None,
             use.call in teaching,
@@ -71,7 +76,10 @@ def uses_in(recording: Recording, inside: Mapping[Event, "Inside"]) -> list[Use]
         )
 
     others = [use for call in ends for use in _without_known_loss(call, recording, inside)]
-    return sorted(sorted(known, key=lambda use: (use.loss or use.call).number) + others, key=rank)
+    uses = sorted(sorted(known, key=lambda use: (use.loss or use.call).number) + others, key=rank)
+    heads = [use for use in uses if use.labels and uses[0].labels and use.labels.fields == uses[0].labels.fields]
+    main = max((use for use in heads if rank(use) == rank(uses[0])), key=prominence, default=None)
+    return sorted(uses, key=lambda use: use is not main)
 
 
 @dataclass(frozen=True)
@@ -260,3 +268,22 @@ def _is_scalar(value: Value) -> bool:
 def _is_loss(call: Event) -> bool:
     """Whether this is a loss with parameters of its own: it gets the model's output, and returns single numbers."""
     return all(map(_is_scalar, call.outputs.values())) and any(value.from_model for value in call.inputs.values())
+
+
+def output_names(use: Use) -> list[Hashable]:
+    """What `output=` may call the model's output from which these scores come."""
+    if use.scores is None:
+        return []
+    reached = sources_of([use.scores])
+    return [name for path, x in use.call.outputs.items() if x in reached for name in (trees.dotted(path), *path[-1:])]
+
+
+def prominence(use: Use) -> tuple[bool, int]:
+    """How likely this is the main head among those for one label: it is named like logits, or has the finest grid."""
+    return any(name in names.LOGITS for name in output_names(use)), _grid_size(use)
+
+
+def _grid_size(use: Use) -> int:
+    """Of the model's own output, because a step enlarges those of its coarse heads."""
+    outputs = [value for value in use.call.outputs.values() if use.scores and value in sources_of([use.scores])]
+    return max((math.prod(value.shape[2:]) for value in outputs), default=0)
