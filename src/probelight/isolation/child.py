@@ -32,7 +32,7 @@ def in_child(work: Callable[[Callable[[], None]], T], patience: float | None = N
     """The result of `work(progress)`. It calls `progress` often, or is killed. Our own errors come as they are."""
     if not hasattr(os, "fork"):
         raise ChildError("this system cannot fork a process")
-    ours, theirs = Pipe(duplex=False)
+    ours, theirs = Pipe()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning), ours:  # for having threads
         with theirs:
             try:
@@ -54,7 +54,7 @@ def _await_result(connection: Connection, patience: float) -> Any:
     try:
         while connection.poll(patience):
             if message := connection.recv_bytes():
-                succeeded, result = TensorUnpickler(io.BytesIO(message), connection).load()
+                succeeded, result = _Unpickler(message, connection, patience).load()
                 if succeeded:
                     return result
                 raise result
@@ -84,14 +84,16 @@ def _serve(work: Callable[[Callable[[], None]], Any], connection: Connection) ->
 def _send(connection: Connection, message: Any) -> None:
     """Tensors follow the pickle as raw bytes, so that neither side holds a second copy of them."""
     pickled = io.BytesIO()
-    pickler = TensorPickler(pickled)
+    pickler = _Pickler(pickled)
     pickler.dump(message)
     connection.send_bytes(pickled.getvalue())
-    for tensor in pickler.tensors:
-        connection.send_bytes(_bytes_of(tensor))
+    with open(connection.fileno(), "wb", closefd=False) as file:
+        file.writelines(map(_bytes_of, pickler.tensors))
 
 
-class TensorPickler(pickle.Pickler):
+class _Pickler(pickle.Pickler):
+    """Leaves plain tensors out, and lists them."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.tensors: list[Tensor] = []
@@ -103,19 +105,26 @@ class TensorPickler(pickle.Pickler):
         return tuple(thing.shape), thing.dtype
 
 
-class TensorUnpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, connection: Connection) -> None:
-        super().__init__(file)
-        self._connection = connection
+class _Unpickler(pickle.Unpickler):
+    """Reads each tensor from the connection, straight into its place."""
+
+    def __init__(self, message: bytes, connection: Connection, patience: float) -> None:
+        super().__init__(io.BytesIO(message))
+        self._connection, self._patience = connection, patience
 
     def persistent_load(self, outline: Any) -> Tensor:
         tensor = torch.empty(outline[0], dtype=outline[1], device="cpu")
-        self._connection.recv_bytes_into(_bytes_of(tensor))
+        missing = _bytes_of(tensor)
+        while missing:
+            count = os.readv(self._connection.fileno(), [missing]) if self._connection.poll(self._patience) else 0
+            if not count:
+                raise EOFError
+            missing = missing[count:]
         return tensor
 
 
-def _bytes_of(tensor: Tensor) -> Any:
-    return tensor.flatten().view(torch.uint8).numpy() if tensor.numel() else bytearray()
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.flatten().view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
 
 
 def _detach_files(keep: int) -> None:

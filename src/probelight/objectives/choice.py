@@ -99,10 +99,15 @@ def _label_candidates(
         if labels is not None and any(task.fits(labels) for task in tasks):
             same = (path for path, field in call.batch.tensors.items() if same_numbers(labels, field))
             return {next(same, MADE_BY_STEP): labels}, True
-        if (call.supervision and call.supervision.knows_labels) or family in ("values", "unknown"):
+        if family in ("values", "unknown"):
             return {}, False
     explained = call.arguments.fields[input_path]
-    return label_fields(call.batch, config.label, lambda x: x is not explained and not call.is_passed(x)), False
+    guesses = label_fields(call.batch, config.label, lambda x: x is not explained and not call.is_passed(x))
+    if config.label is None and call.supervision and call.supervision.knows_labels:
+        # No field holds the step's labels. One that is out of range is never used, and tells the user why.
+        task, classes = tasks[0], tasks[0].classes or torch.inf
+        guesses = {path: x for path, x in guesses.items() if task.fits(x) and _largest_class(task, x) >= classes}
+    return guesses, False
 
 
 def _match_labels(

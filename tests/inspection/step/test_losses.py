@@ -229,3 +229,18 @@ def test_a_binary_loss_for_each_class_is_one_loss_on_classes():
 
     net, (x, y) = mlp(), table()
     assert_explains(saliency(Stepping(step, net=net), batches(x, y)), logit(net, y), x)
+
+
+def test_without_a_loss_labels_are_taken_as_the_step_hands_them_on():
+    def step(m, batch):
+        m.kept = (m.net(batch[0]), batch[1] - 1)
+        return 0.0
+
+    net, (x, y) = mlp(6, 4), table()
+    assert_explains(saliency(Stepping(step, net=net), batches(x, y + 1)), logit(net, y), x)
+
+
+def test_labels_in_another_coding_than_the_outputs_are_not_used():
+    net, (x, y) = mlp(6, 4), table()
+    module = Stepping(lambda m, b: (m.net(b[0]).argmax(1) + 1 == b[1]).float().mean(), net=net)
+    assert_explains(saliency(module, batches(x, y + 1)), lambda x: net(x).amax(1), x)

@@ -12,11 +12,12 @@ from probelight.core.layout import Shape
 from probelight.core.messages import ProbelightError, unknown
 from probelight.inspection.call import Call
 from probelight.inspection.step.dry_run import Step
-from probelight.inspection.step.losses import FAMILIES, LossSite
 from probelight.inspection.step.program import PASS_FORWARD, Program, caught_labels, without_ignored
 from probelight.inspection.step.recording import Event, Recording, upstream_events
 from probelight.inspection.step.replay import has_batch_numbers, has_sizes, numbers_in
-from probelight.inspection.step.uses import Use, look_inside, output_behind, output_names, uses_in
+from probelight.inspection.step.uses.choice import look_inside, uses_in
+from probelight.inspection.step.uses.losses import FAMILIES, LossSite
+from probelight.inspection.step.uses.use import Use, output_behind, output_names
 
 # Who prepares the model's inputs: the recorded operations, the real steps of a validation, or the step run by us.
 # With "whole step", every pass runs the step up to its loss.

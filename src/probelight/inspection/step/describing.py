@@ -5,7 +5,7 @@ from functools import partial
 from probelight.inspection.step.checked import Way
 from probelight.inspection.step.program import Program
 from probelight.inspection.step.recording import Recording
-from probelight.inspection.step.uses import Use, output_behind, output_names, prominence
+from probelight.inspection.step.uses.use import Use, output_behind, output_names, prominence
 
 WAYS: dict[Way, str] = {
     "real steps": "the step's preparation cannot be repeated, so the probe is what the model really got.",
@@ -41,10 +41,8 @@ def _name(recording: Recording, use: Use) -> str:
 
 def _is_as_likely(use: Use, other: Use) -> bool:
     """Whether nothing but their order speaks for `use`: as for two models and no loss, or two heads for one label."""
-    if use.family == "embeddings" or use.trained != other.trained or use.supervised != other.supervised:
-        return False
     if use.loss or use.knows_labels:
-        own, others = output_names(use), output_names(other)
-        same_labels = use.labels is not None and other.labels is not None and use.labels.fields == other.labels.fields
-        return use.call is other.call and same_labels and own != others and prominence(use) == prominence(other)
-    return other.call is not use.call and (use.scores is None or other.scores is not use.scores)
+        is_another = other.call.module is not use.call.module or output_names(other) != output_names(use)
+        return is_another and use.shares_labels_with(other) and prominence(use) == prominence(other)
+    is_another = other.call is not use.call and (use.scores is None or other.scores is not use.scores)
+    return is_another and use.family != "embeddings" and use.rank == other.rank

@@ -13,10 +13,10 @@ from torch import nn
 from probelight.core import trees
 from probelight.core.batch import Batch
 from probelight.core.messages import ProbelightError
-from probelight.inspection.step.losses import FAMILIES, Stop
 from probelight.inspection.step.program import PASS_FORWARD
 from probelight.inspection.step.recorder import StepRecorder
 from probelight.inspection.step.recording import Event, Recording
+from probelight.inspection.step.uses.losses import FAMILIES, Stop
 from probelight.isolation.patches import replaced, without_file_writes
 
 BATCH_INDEX = 1  # many steps log pictures for batch 0

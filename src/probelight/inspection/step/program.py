@@ -16,7 +16,7 @@ from probelight.core.trees import Path
 from probelight.inspection.call import Call, Supervision, parameters_of
 from probelight.inspection.step.recording import Event, Recording, Value, sources_of, upstream_events
 from probelight.inspection.step.replay import fields_of, has_batch_numbers, replay, trims
-from probelight.inspection.step.uses import Use, output_behind
+from probelight.inspection.step.uses.use import Use, output_behind
 
 PASS_FORWARD = "Pass `forward=`, a function (module, batch) -> output."
 
