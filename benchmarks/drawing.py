@@ -8,11 +8,11 @@ from benchmarks.captum_callback import log_overlays
 from benchmarks.measuring import medians, print_table
 from benchmarks.subjects import labelled_photos, resnet18
 from probelight import explain
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.layout import Layout
-from probelight.core.moment import Moment
-from probelight.core.naming import Naming, Normalisation
 from probelight.core.outcome import Outcome
+from probelight.core.results.annotated import AnnotatedSamples
+from probelight.core.results.moment import Moment
+from probelight.core.results.naming import Naming, Normalisation
 from probelight.methods import GradientSHAP
 from probelight.output.loggers.tensorboard import write_tensorboard
 from probelight.output.pictures.sheets import Sheets

@@ -11,8 +11,8 @@ from benchmarks.measuring import print_table, timed
 from benchmarks.subjects import labelled_photos, resnet18
 from probelight import ExplanationMonitor, load_history
 from probelight.core.messages import Messages
-from probelight.core.moment import Moment
-from probelight.core.results import Results
+from probelight.core.results.moment import Moment
+from probelight.core.results.results import Results
 from probelight.methods import GradientSHAP
 from probelight.output.history.writing import HistoryWriter
 from tests.support.training import Classifier, validate

@@ -13,7 +13,7 @@ from PIL import Image
 from tensorboard.plugins.projector import ProjectorConfig
 
 from probelight import ExplanationMonitor, RepresentationMonitor
-from probelight.core.moment import Moment
+from probelight.core.results.moment import Moment
 from probelight.methods import Saliency
 from probelight.output.folders import Folder
 from probelight.output.loggers.wandb import write_wandb

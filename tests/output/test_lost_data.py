@@ -13,8 +13,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from probelight import ExplanationMonitor, ProbelightError, ShortcutDetector, load_history
 from probelight.core.messages import Messages
-from probelight.core.moment import Moment
-from probelight.core.results import Results
+from probelight.core.results.moment import Moment
+from probelight.core.results.results import Results
 from probelight.output import folders
 from probelight.output.folders import Folder
 from probelight.output.history.writing import HistoryWriter

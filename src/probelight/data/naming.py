@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from probelight.core.config import Config
 from probelight.core.messages import ArgumentError
-from probelight.core.naming import Naming, Normalisation
+from probelight.core.results.naming import Naming, Normalisation
 from probelight.data.class_names import Classes, by_class, found_class_names
 from probelight.inspection import names
 

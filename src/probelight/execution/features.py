@@ -14,10 +14,10 @@ from probelight.core.outcome import Outcome
 from probelight.core.rows import Rows, indices, select, spaced
 from probelight.execution.passes import Passes
 from probelight.execution.plan import TracedModel
-from probelight.inspection.axes import AxisFlow
 from probelight.inspection.graph import node_of, operation_name, upstream
-from probelight.inspection.grids import Arrangement
-from probelight.inspection.layers import Layer, find_module
+from probelight.inspection.layers.axes import AxisFlow
+from probelight.inspection.layers.choice import Layer, find_module
+from probelight.inspection.layers.grids import Arrangement
 from probelight.inspection.trace import TRACED, ModuleOutput
 
 LAYERS = 4

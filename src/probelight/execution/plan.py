@@ -14,7 +14,7 @@ from probelight.execution.chunks import footprint
 from probelight.inspection import names
 from probelight.inspection.call import Call
 from probelight.inspection.inputs import Feed, Tokens, choose_feed
-from probelight.inspection.layers import Layer, LayerFinder
+from probelight.inspection.layers.choice import Layer, LayerFinder
 from probelight.inspection.layout import find_layout
 from probelight.inspection.trace import TRACED, trace
 from probelight.objectives.choice import find_objective

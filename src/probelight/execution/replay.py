@@ -10,7 +10,7 @@ import torch
 
 from probelight.core import trees
 from probelight.execution.passes import Passes
-from probelight.inspection.layers import Layer
+from probelight.inspection.layers.choice import Layer
 from probelight.inspection.trace import TRACED, Trace
 from probelight.isolation.patches import replaced
 

@@ -12,7 +12,7 @@ from probelight.core.outcome import Outcome
 from probelight.core.rows import Rows, widened
 from probelight.execution.plan import Needs
 from probelight.execution.runner import Runner
-from probelight.inspection.layers import Layer
+from probelight.inspection.layers.choice import Layer
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from probelight.core.trees import Path
 from probelight.inspection import names
 from probelight.inspection.call import Family, Supervision
 from probelight.inspection.graph import is_linear, node_of, only_source, operation_name, upstream
-from probelight.inspection.grids import makes_maps
+from probelight.inspection.layers.grids import makes_maps
 from probelight.inspection.operations import Squash
 from probelight.inspection.trace import TRACED, Trace
 

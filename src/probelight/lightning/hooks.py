@@ -7,7 +7,7 @@ from typing import Any
 
 from probelight.core.config import Config
 from probelight.core.messages import Messages
-from probelight.core.moment import Moment
+from probelight.core.results.moment import Moment
 from probelight.data.probe import Probe
 from probelight.isolation.context import is_unbuilt
 from probelight.lightning import internals

@@ -15,7 +15,7 @@ from probelight.core.messages import ArgumentError
 from probelight.core.rows import widened
 from probelight.execution.passes import Passes
 from probelight.execution.plan import Needs, TracedModel
-from probelight.inspection.layers import find_module
+from probelight.inspection.layers.choice import find_module
 from probelight.isolation.randomness import borrowed_randomness
 from probelight.methods.base import Method
 

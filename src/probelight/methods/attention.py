@@ -12,8 +12,8 @@ from probelight.execution.attention import AttentionRecorder, by_head, calls_und
 from probelight.execution.passes import Passes
 from probelight.execution.plan import Needs, TracedModel
 from probelight.inspection.graph import node_of, upstream
-from probelight.inspection.grids import Arrangement, Grids
-from probelight.inspection.layers import find_module
+from probelight.inspection.layers.choice import find_module
+from probelight.inspection.layers.grids import Arrangement, Grids
 from probelight.inspection.trace import TRACED
 from probelight.methods.base import Method
 

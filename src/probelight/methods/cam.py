@@ -9,7 +9,7 @@ from probelight.core.messages import ArgumentError, NotApplicableError
 from probelight.execution.passes import Passes
 from probelight.execution.plan import Needs, TracedModel
 from probelight.inspection.graph import is_linear, node_of, operation_name, upstream
-from probelight.inspection.layers import Layer, find_module
+from probelight.inspection.layers.choice import Layer, find_module
 from probelight.methods.base import Method
 
 

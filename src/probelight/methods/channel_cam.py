@@ -11,7 +11,7 @@ from probelight.core.attribution import Attribution
 from probelight.execution.passes import Passes
 from probelight.execution.plan import Needs, TracedModel
 from probelight.execution.replay import Replay, finished_by
-from probelight.inspection.layers import Layer
+from probelight.inspection.layers.choice import Layer
 from probelight.methods.cam import LayerMethod, layer_map
 
 

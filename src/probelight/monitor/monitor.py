@@ -12,8 +12,8 @@ from probelight.core.attribution import Attribution
 from probelight.core.batch import Batch
 from probelight.core.config import Config
 from probelight.core.messages import Messages, ProbelightError
-from probelight.core.moment import Moment
-from probelight.core.results import Results, attributions_in
+from probelight.core.results.moment import Moment
+from probelight.core.results.results import Results, attributions_in
 from probelight.data.naming import given_naming
 from probelight.data.probe import Probe
 from probelight.data.samples import Form, Request

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from probelight.core.batch import Batch
 from probelight.core.config import Config
 from probelight.core.messages import Messages, ProbelightError
-from probelight.core.moment import Moment
-from probelight.core.naming import Naming
-from probelight.core.results import Results
+from probelight.core.results.moment import Moment
+from probelight.core.results.naming import Naming
+from probelight.core.results.results import Results
 from probelight.data.class_names import Classes
 from probelight.data.naming import completed_naming, given_naming
 from probelight.data.samples import Samples

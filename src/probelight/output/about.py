@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from probelight.core.results import Results
+from probelight.core.results.results import Results
 
 HOW_TO_READ = """How to read the panels
 - overview, heatmaps: what speaks for the class. Bright is more; for signed methods red is for and blue against. \

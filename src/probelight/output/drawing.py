@@ -6,10 +6,10 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.attribution import Attribution
-from probelight.core.panels import EmbeddingPanel
-from probelight.core.results import Results
+from probelight.core.results.annotated import AnnotatedSamples
+from probelight.core.results.panels import EmbeddingPanel
+from probelight.core.results.results import Results
 from probelight.output.pictures.charts import switching_curves
 from probelight.output.pictures.panels import draw_panel
 from probelight.output.pictures.sheets import Sheets

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from probelight.core.moment import Moment
+from probelight.core.results.moment import Moment
 from probelight.output.bounded_files import BoundedFiles
 
 

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from probelight.core.moment import Moment
+from probelight.core.results.moment import Moment
 from probelight.output.history.reading import Entry
 from probelight.output.pictures.sheets import Sheets
 from probelight.output.pictures.thinning import Thinned

@@ -6,16 +6,16 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.libraries import extra
 from probelight.core.messages import NotApplicableError, ProbelightError
 from probelight.core.outcome import NO_LABEL
-from probelight.core.panels import Panel
-from probelight.core.results import Results
+from probelight.core.results.annotated import AnnotatedSamples
+from probelight.core.results.panels import Panel
+from probelight.core.results.results import Results
 from probelight.execution.features import Features
 from probelight.execution.passes import Passes
 from probelight.execution.plan import TracedModel
-from probelight.inspection.layers import Layer
+from probelight.inspection.layers.choice import Layer
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from probelight.execution.baselines import as_inputs
 from probelight.execution.features import features_of, named_layer, units_of
 from probelight.execution.passes import Passes
 from probelight.execution.plan import TracedModel
-from probelight.inspection.layers import Layer
+from probelight.inspection.layers.choice import Layer
 from probelight.isolation.randomness import private_generator
 from probelight.objectives.classification import Multiclass
 from probelight.views.base import Snapshot, TooFewSamplesError, View

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from probelight.core.panels import EmbeddingPanel
+from probelight.core.results.panels import EmbeddingPanel
 from probelight.views.base import Snapshot, View
 
 MOST_DIMENSIONS = 64  # for the projector, whose files are text

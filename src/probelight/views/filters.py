@@ -3,9 +3,9 @@
 from torch import nn
 
 from probelight.core.messages import NotApplicableError
-from probelight.core.panels import FilterPanel
+from probelight.core.results.panels import FilterPanel
 from probelight.execution.plan import TracedModel
-from probelight.inspection.layers import plain_name
+from probelight.inspection.layers.choice import plain_name
 from probelight.views.base import Snapshot, View
 
 MOST = 64

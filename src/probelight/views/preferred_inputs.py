@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from probelight.core.messages import ArgumentError, NotApplicableError, require_count, require_size
-from probelight.core.panels import PreferredInputPanel
+from probelight.core.results.panels import PreferredInputPanel
 from probelight.core.rows import widened
 from probelight.execution.features import named_layer, units_of, watch
 from probelight.execution.plan import TracedModel

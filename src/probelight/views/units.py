@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from probelight.core.messages import ArgumentError, unknown
-from probelight.core.panels import FeatureMapPanel, PatchPanel, UnitPeaks
+from probelight.core.results.panels import FeatureMapPanel, PatchPanel, UnitPeaks
 from probelight.core.rows import spaced
 from probelight.execution.features import watch
-from probelight.inspection.layers import Layer
+from probelight.inspection.layers.choice import Layer
 from probelight.views.base import Snapshot, View
 
 UNITS = 8

@@ -21,7 +21,7 @@ from probelight.core import trees
 from probelight.core.batch import Batch
 from probelight.core.libraries import is_a
 from probelight.core.trees import Path
-from probelight.inspection.layers import plain_name
+from probelight.inspection.layers.choice import plain_name
 from probelight.inspection.operations import Interceptor, Operation
 from probelight.inspection.step.recording import (
     OUTSIDE,

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.arguments import loaded
 from probelight.core.attribution import Attribution
 from probelight.core.messages import require_count
-from probelight.core.results import Results
+from probelight.core.results.annotated import AnnotatedSamples
+from probelight.core.results.results import Results
 from probelight.core.rows import spaced
 from probelight.inspection.call import Call
 from probelight.inspection.regions import RegionSpec, region_fields, regions_in

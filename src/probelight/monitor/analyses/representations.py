@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from probelight.core import trees
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.arguments import listed
 from probelight.core.config import Config
 from probelight.core.messages import NotApplicableError, ProbelightError
-from probelight.core.results import Results
+from probelight.core.results.annotated import AnnotatedSamples
+from probelight.core.results.results import Results
 from probelight.execution.features import features_of, layers_through_depth, named_layer
 from probelight.execution.plan import Plan, TracedModel
 from probelight.inspection.call import Call
 from probelight.inspection.inputs import ImageList
-from probelight.inspection.layers import Layer, find_module
+from probelight.inspection.layers.choice import Layer, find_module
 from probelight.inspection.step.checked import Wish
 from probelight.monitor.run import Analysis, Run
 from probelight.views.base import Snapshot, TooFewSamplesError, View

@@ -5,12 +5,12 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.arguments import loaded
 from probelight.core.config import Config
 from probelight.core.messages import ProbelightError
-from probelight.core.panels import EvidencePanel
-from probelight.core.results import Results
+from probelight.core.results.annotated import AnnotatedSamples
+from probelight.core.results.panels import EvidencePanel
+from probelight.core.results.results import Results
 from probelight.execution.plan import Plan, TracedModel
 from probelight.inspection.call import Call
 from probelight.inspection.inputs import ImageList

@@ -8,13 +8,13 @@ from typing import Any, overload
 
 from torch import Tensor
 
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.attribution import Attribution, Settings
 from probelight.core.layout import Layout
 from probelight.core.messages import ProbelightError
-from probelight.core.moment import Moment
-from probelight.core.naming import Naming, Normalisation
 from probelight.core.outcome import Outcome
+from probelight.core.results.annotated import AnnotatedSamples
+from probelight.core.results.moment import Moment
+from probelight.core.results.naming import Naming, Normalisation
 from probelight.output.history.files import FINDINGS_FILE, RUN_FILE, DamagedFileError, HistoryFolder
 
 

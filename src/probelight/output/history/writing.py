@@ -16,10 +16,10 @@ from PIL import Image
 from torch import Tensor
 
 from probelight.core import trees
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.messages import Messages, require_count
-from probelight.core.moment import Moment
-from probelight.core.results import Results, attributions_in
+from probelight.core.results.annotated import AnnotatedSamples
+from probelight.core.results.moment import Moment
+from probelight.core.results.results import Results, attributions_in
 from probelight.output.history.files import FINDINGS_FILE, RUN_FILE, DamagedFileError, HistoryFolder, encoded
 from probelight.output.history.reading import Entry, History
 from probelight.output.pictures.thinning import thinned

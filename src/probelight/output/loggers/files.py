@@ -1,6 +1,6 @@
 """Writes pictures and texts to files, where no logger takes them."""
 
-from probelight.core.moment import Moment
+from probelight.core.results.moment import Moment
 from probelight.output.folders import Folder
 from probelight.output.record import Record
 

@@ -7,7 +7,7 @@ from PIL import Image
 from torch import Tensor
 
 from probelight.core.attribution import Attribution
-from probelight.core.panels import (
+from probelight.core.results.panels import (
     EmbeddingPanel,
     EvidencePanel,
     FeatureMapPanel,

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from PIL import Image
 
-from probelight.core.annotated import AnnotatedSamples, Caption
 from probelight.core.attribution import Attribution
+from probelight.core.results.annotated import AnnotatedSamples, Caption
 from probelight.core.rows import spaced
 from probelight.metrics.functional import is_empty, is_nonfinite
 from probelight.output.pictures import lettering

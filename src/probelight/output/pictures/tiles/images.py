@@ -8,9 +8,9 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional as F
 
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.attribution import Attribution
-from probelight.core.naming import Normalisation
+from probelight.core.results.annotated import AnnotatedSamples
+from probelight.core.results.naming import Normalisation
 from probelight.output.pictures.colours import Pixels, colourise, is_signed, scaled
 
 TILE = 168  # pixels on the longer side

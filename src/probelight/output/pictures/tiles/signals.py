@@ -5,8 +5,8 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional as F
 
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.attribution import Attribution
+from probelight.core.results.annotated import AnnotatedSamples
 from probelight.output.pictures.colours import CARD, INK, Colour, colourise, is_signed, scaled
 from probelight.output.pictures.tiles.images import stretched
 

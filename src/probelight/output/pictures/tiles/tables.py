@@ -6,9 +6,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.attribution import Attribution
-from probelight.core.naming import Naming
+from probelight.core.results.annotated import AnnotatedSamples
+from probelight.core.results.naming import Naming
 from probelight.output.pictures import lettering
 from probelight.output.pictures.colours import FAINT, PAPER, colourise, is_signed, scaled
 

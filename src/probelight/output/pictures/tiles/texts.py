@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.attribution import Attribution
+from probelight.core.results.annotated import AnnotatedSamples
 from probelight.output.pictures import lettering
 from probelight.output.pictures.colours import PAPER, colourise, is_signed, scaled
 

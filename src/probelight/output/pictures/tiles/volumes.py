@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.attribution import Attribution
+from probelight.core.results.annotated import AnnotatedSamples
 from probelight.output.pictures import lettering
 from probelight.output.pictures.colours import FAINT, PAPER, is_signed, scaled
 from probelight.output.pictures.tiles.images import as_pixels, fitted, natural_colours, overlays, smoothed

@@ -18,7 +18,7 @@ from torch.autograd.graph import Node
 
 from probelight.core.layout import Layout, Shape
 from probelight.inspection.graph import node_of, operation_name, upstream
-from probelight.inspection.grids import Arrangement, Grids
+from probelight.inspection.layers.grids import Arrangement, Grids
 from probelight.inspection.trace import TRACED, ModuleOutput, Trace
 
 Edge = tuple[Node, int]  # a tensor: the node that made it, and which of that node's outputs it is

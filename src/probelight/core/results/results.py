@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.attribution import Attribution
-from probelight.core.panels import Panel
+from probelight.core.results.annotated import AnnotatedSamples
+from probelight.core.results.panels import Panel
 
 
 @dataclass

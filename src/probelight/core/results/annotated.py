@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from probelight.core.layout import Layout
-from probelight.core.naming import Naming
 from probelight.core.outcome import NO_LABEL, Outcome
+from probelight.core.results.naming import Naming
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from probelight.core import trees
 from probelight.core.layout import Layout
 from probelight.core.messages import ArgumentError, NotApplicableError, unknown
 from probelight.inspection import names
-from probelight.inspection.axes import AxisFlow
 from probelight.inspection.graph import is_linear, node_of, operation_name, upstream
-from probelight.inspection.grids import Arrangement
+from probelight.inspection.layers.axes import AxisFlow
+from probelight.inspection.layers.grids import Arrangement
 from probelight.inspection.trace import TRACED, ModuleOutput, Trace, first_activation
 
 _SQUASHES = {"Sigmoid", "Softmax", "LogSoftmax"}

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from probelight.core.annotated import AnnotatedSamples
 from probelight.core.layout import Shape
+from probelight.core.results.annotated import AnnotatedSamples
 
 
 @dataclass(frozen=True)

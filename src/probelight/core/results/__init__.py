@@ -1,0 +1,1 @@
+"""What a run gives to output: plain data on the CPU."""
