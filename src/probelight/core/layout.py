@@ -14,6 +14,8 @@ GRID_AXES: dict[Kind, int] = {"table": 1, "text": 1, "signal": 1, "image": 2, "v
 
 @dataclass(frozen=True)
 class Layout:
+    """The kind of an input, and where its channels are."""
+
     kind: Kind
     channel_axis: int | None  # counting the batch axis; None where the input has no channels
 

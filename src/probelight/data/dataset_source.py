@@ -43,7 +43,7 @@ def read_preview(loader: Any, seed: int) -> Preview:
 
 
 def read_samples(request: Request, loader: Any, sampler: Any, turn: int) -> Samples:
-    """`sampler` is the user's own, and `turn` counts the runs of a `fresh` request."""
+    """Chooses and reads the samples. `sampler` is the user's own, and `turn` counts the runs of a `fresh` request."""
     return _in_reader(partial(_samples, request, sampler, request.seed + turn * request.fresh), loader, request.seed)
 
 

@@ -60,7 +60,7 @@ ProbeSpec = int | Probe | Mapping[str, int | Probe]
 
 
 def named_probes(spec: ProbeSpec) -> dict[str, Probe]:
-    """A single probe has the name ""."""
+    """The probes by name. A single one has the empty name."""
     if not isinstance(spec, Mapping):
         return {"": as_probe(spec)}
     if not spec:

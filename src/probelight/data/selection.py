@@ -14,7 +14,7 @@ from probelight.inspection import names
 
 
 def is_indexable(loader: Any) -> bool:
-    """False for iterable data sets, sets of ready-made batches and loaders of other libraries."""
+    """Whether single samples can be read by their index: not from a stream, ready-made batches or a foreign loader."""
     if not isinstance(loader, data.DataLoader) or isinstance(loader.dataset, data.IterableDataset):
         return False
     return loader.batch_sampler is not None and hasattr(loader.dataset, "__len__")

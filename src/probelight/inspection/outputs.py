@@ -112,7 +112,7 @@ def family_of(config: Config, supervision: Supervision | None) -> Family | None:
 
 
 def _value_readout(path: Path, shape: Shape, input_grid: Shape, layout: Layout) -> Readout:
-    """Of several axes of values, the one of the variables stands where the input has its channels."""
+    """The readout of plain values. Their variables are taken to stand where the input has its channels."""
     if len(shape) == len(input_grid) > 1 or not shape:
         shape = (1, *shape)
     if len(input_grid) == 1 and len(shape) > 2:

@@ -22,6 +22,8 @@ TRACED = 2  # samples in the pass. With one, a model's `squeeze()` would drop th
 
 @dataclass(frozen=True)
 class ModuleOutput:
+    """What one call of a module returned in the trace."""
+
     name: str
     module: nn.Module
     call: int  # 0 for the module's first call in the pass
@@ -74,6 +76,8 @@ class Recorder(Interceptor):
 
 @dataclass(frozen=True)
 class Trace:
+    """A watched pass over one sample, repeated, with its autograd graph."""
+
     input: Tensor
     output: Any
     squashes: list[Squash]

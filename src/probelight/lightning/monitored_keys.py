@@ -1,4 +1,4 @@
-"""Serving the callbacks and schedulers that monitor our keys."""
+"""Giving our scalars to the callbacks and schedulers that monitor them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -68,7 +68,7 @@ class Publisher:
         )
 
     def _spare_patience(self, watcher: Watcher) -> None:
-        """Each is about to count this run as one without improvement."""
+        """Gives back the unit of patience that the watcher is about to lose for this run."""
         owner = watcher.owner
         if is_a(owner, "EarlyStopping"):
             owner.wait_count -= 1

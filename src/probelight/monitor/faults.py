@@ -12,6 +12,8 @@ SEE_TRACEBACK = 'Pass `on_error="raise"` to see the traceback.'
 
 @dataclass(frozen=True)
 class Fault:
+    """Something that went wrong, as text that can be sent to other ranks. Each `topic` warns once."""
+
     topic: str
     text: str
     fatal: bool = False

@@ -18,6 +18,8 @@ from probelight.monitor.probe_state import ProbeState
 
 @dataclass(frozen=True)
 class Follower:
+    """Hands the real steps to one probe's source, and keeps their check in its state."""
+
     state: ProbeState
     source: Source
     config: Config

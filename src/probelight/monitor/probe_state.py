@@ -13,7 +13,7 @@ from probelight.output.timelines import Timelines
 
 @dataclass
 class ProbeState:
-    """`prefix` starts the probe's logged keys, and `name` is the user's, where there are several probes."""
+    """One probe's state. `prefix` starts its logged keys, and `name` is the user's, where there are several probes."""
 
     prefix: str = "xai"
     name: str = ""

@@ -9,7 +9,7 @@ from probelight.objectives.task import Chooser, Task
 
 
 class EmbeddingTask(Task):
-    """It has no prediction, and no score but a `target` function's. Labels only name the samples."""
+    """A vector for each sample. It has no prediction, and no score but a `target` function's."""
 
     name = "embedding"
 

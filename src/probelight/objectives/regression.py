@@ -13,9 +13,9 @@ from probelight.objectives.task import Chooser, Task
 
 @dataclass(frozen=True)
 class Regression(Task):
-    """`target` picks one of several variables, by default the first. On a grid, the score is that variable's sum.
+    """Numbers for each sample. `target` picks one of several variables, by default the first.
 
-    The label and the prediction are its mean.
+    On a grid, the score is that variable's sum, and the label and the prediction are its mean.
     """
 
     name = "regression"
@@ -44,7 +44,7 @@ class Regression(Task):
         return widened(self._of(logits, outcome.target)).sum(1)
 
     def _of(self, values: Tensor, variable: Tensor | None) -> Tensor:
-        """`(batch, positions)`"""
+        """One variable's values, as `(batch, positions)`."""
         values = values.movedim(self.axis, 1).reshape(len(values), self.classes, -1)
         return values[:, 0] if variable is None else values[torch.arange(len(values), device=values.device), variable]
 

@@ -79,7 +79,9 @@ def test_shuffled_batches_that_a_callback_edits_are_taken_as_they_come():
 
 
 @pytest.mark.parametrize("batch_size", [1, 16])
-@pytest.mark.parametrize("prepare", [lambda x: x - x.mean(), lambda x: x / x.abs().max().item()])
+@pytest.mark.parametrize(
+    "prepare", [lambda x: x - x.mean(), lambda x: x / x.abs().max().item(), lambda x: x / x.abs().max()]
+)
 def test_a_preparation_that_depends_on_the_batch_is_taken_from_the_real_steps(prepare, batch_size, caplog):
     net, (x, y) = mlp(), table()
     module = Stepping(lambda m, b: F.cross_entropy(m.net(prepare(b[0])), b[1]), net=net)
@@ -347,3 +349,14 @@ def test_the_smallest_batch_sizes_are_exchanged_too(batch_size):
     net, x, y = nn.Linear(24, 3), torch.randn(32, 4, 6), table()[1]
     module = Stepping(lambda m, b: m.net(b[0].view(b[0].size(0), -1)).argmax(1).float().mean(), net=net)
     assert_explains(saliency(module, batches(x, y, batch_size=batch_size)), logit(lambda x: net(x.flatten(1)), y), x)
+
+
+def test_an_output_that_holds_a_state_without_batch_rows():
+    def run(m, x):
+        steps, state = m.rnn(x)
+        return m.head(steps[:, -1]), state
+
+    net, x = Model(run, rnn=nn.LSTM(6, 5, batch_first=True), head=nn.Linear(5, 3)), torch.randn(32, 4, 6)
+    module = Stepping(lambda m, b: F.cross_entropy(m.net(b[0])[0], b[1]), net=net)
+    found = saliency(module, batches(x, table()[1]), target=lambda output, _: output[0][:, 1])
+    assert_explains(found, lambda x: net(x)[0][:, 1], x)

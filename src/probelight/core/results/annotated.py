@@ -21,6 +21,8 @@ class Caption:
 
 @dataclass(frozen=True)
 class AnnotatedSamples:
+    """Inputs with their outcome, their places in the data set, and the names to show."""
+
     inputs: Tensor
     mask: Tensor | None
     layout: Layout

@@ -99,11 +99,8 @@ class CheckedStep:
                 f"`{self.step.name}` has no loss that we know, and works with its batch's sizes. {PASS_FORWARD}"
             )
         before = sum(event.name in FAMILIES for event in events[: use.loss.number])
-        swapped = (
-            use.inner.swapped
-            if use.inner
-            else (first := use.loss.argument(0, "input")) is not None and not first.from_model
-        )
+        first = use.loss.argument(0, "input")
+        swapped = use.inner.swapped if use.inner else first is not None and not first.from_model
         site = LossSite(before + (use.inner.number if use.inner else 0), swapped)
 
         def catch(tree: Any) -> tuple[Tensor, Tensor]:
@@ -113,16 +110,8 @@ class CheckedStep:
         spare = [path for path in batch.fields if path not in read or (use.labels and path in use.labels.fields)]
         supervision = replace(self.program.supervision(spare), scores_at=())
         labels = caught_labels(batch, self.program.size, catch) if use.supervised else None
-        return Call(
-            self.step.model,
-            lambda tree: catch(tree)[0],
-            batch,
-            batch,
-            None,
-            None,
-            supervision,
-            without_ignored(labels, use),
-        )
+        call = Call.through(self.step.model, lambda _, tree: catch(tree)[0], batch)
+        return replace(call, supervision=supervision, labels=without_ignored(labels, use))
 
 
 def programs_in(recording: Recording, wish: Wish) -> list[Program]:

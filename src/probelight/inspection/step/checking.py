@@ -38,10 +38,9 @@ def check_step(step: Step, recording: Recording, wish: Wish, can_collect: bool) 
     program, failure = programs[0], ""
     if program.use.family == "embeddings" and wish.needs_score and not wish.whole_output:
         raise ProbelightError(EMBEDDINGS)
+    reads_sizes = any(event.after_size for event in recording.events)
     for way in _ways(program, can_collect):
-        for resize in (
-            (True, False) if way != "whole step" and any(event.after_size for event in recording.events) else (False,)
-        ):
+        for resize in (True, False) if reads_sizes and way != "whole step" else (False,):
             checked = CheckedStep(step, wish, program, way, resize, False, *describe(step.name, programs, way))
             try:
                 verdict = _check(checked)
@@ -85,13 +84,6 @@ def _takes_windows(program: Program) -> bool:
 
 
 def _check(checked: CheckedStep) -> str:
-    try:
-        return _check_beside_strangers(checked, outlying=True)
-    except Exception:  # the model may refuse values outside its range
-        return _check_beside_strangers(checked, outlying=False)
-
-
-def _check_beside_strangers(checked: CheckedStep, outlying: bool) -> str:
     """Runs the first real samples in a batch of another size, beside samples that were not there."""
     program, model = checked.program, checked.step.model
     batch, real = program.recording.batch, program.sketches()
@@ -104,10 +96,8 @@ def _check_beside_strangers(checked: CheckedStep, outlying: bool) -> str:
         rows = batch.size  # a detector pads its images to one size, so they must stay together
     else:
         rows = min(batch.size, CHECKED_ROWS)
-        batch = _with_strangers(batch, rows, outlying)
-    real = {
-        path: sketch[:rows] if len(real) == 1 else sketch[: min(rows, CHECKED_ROWS)] for path, sketch in real.items()
-    }
+        batch = _with_strangers(batch, rows)
+    real = {path: sketch[:rows] for path, sketch in real.items()}
     call, device = checked.call(batch, prepared), device_of(model)
     if program.use.labels is not None and call.labels is not None:
         labels = without_ignored(exact.tree["labels"], program.use)
@@ -150,17 +140,12 @@ def _scores_at_loss(checked: CheckedStep, exact: Batch) -> dict[Path, Tensor]:
     return {(): sketch_of(call.function(call.arguments.take(range(call.size)).tree))}
 
 
-def _with_strangers(batch: Batch, rows: int, outlying: bool) -> Batch:
-    """The first `rows` samples, and then altered ones that bring the batch to another size.
+def _with_strangers(batch: Batch, rows: int) -> Batch:
+    """The first `rows` samples, and then halved ones that bring the batch to another size and another mean.
 
-    Those are halved or, if `outlying`, far outside the batch's range, so that any statistic of the batch moves.
+    Halving keeps probabilities and codes in their range. On a GPU, a value outside it can ruin the process.
     """
     extra = batch.take([rows - 1] * (2 + (rows + 2 == batch.size)))
-
-    def altered(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point() or tensor.ndim < 2 or len(tensor) != extra.size:
-            return tensor
-        shifts = tensor.new_tensor([16, -8, 4][: extra.size]).view(-1, *[1] * (tensor.ndim - 1))
-        return tensor + shifts * tensor.nan_to_num(0, 0, 0).abs().max() if outlying else tensor / 2
-
-    return batch.take(range(rows)).join(extra.map_tensors(altered))
+    return batch.take(range(rows)).join(
+        extra.map_tensors(lambda x: x / 2 if x.is_floating_point() and x.ndim > 1 else x)
+    )

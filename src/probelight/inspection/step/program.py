@@ -20,6 +20,7 @@ from probelight.inspection.step.uses.use import Use, output_behind
 
 PASS_FORWARD = "Pass `forward=`, a function (module, batch) -> output."
 
+_EXTREMES = {"max", "min", "amax", "amin", "aminmax"}
 _REORDERING = {"getitem", "index_select", "gather", "take_along_dim"}
 
 
@@ -92,17 +93,24 @@ class Program:
         return Supervision(family, next(iter(paths), None), use.classes, frozenset(targets), use.knows_labels)
 
     def sketches(self) -> dict[Path, Tensor]:
-        """Of the real result's tensors."""
+        """Sketches of the real result: of its tensors with a row for each sample, or else of all, as for a detector."""
         outputs = {(): self.scores} if self.scores else self.use.call.outputs
+        outputs = {path: x for path, x in outputs.items() if x.shape[:1] == (self.size,)} or outputs
         return {path: x.sketch for path, x in outputs.items() if x.sketch is not None and x.shape}
 
     @property
     def needs_step(self) -> bool:
-        """Whether only the step itself can prepare other samples: it branches on its batch, or leaves torch."""
+        """Whether only the step itself can prepare other samples: it depends on its batch, or leaves torch."""
         values = sources_of([*self.inputs.values(), *filter(None, [self.use.labels])])
         branches = any(event.after_branch for event in self.model_events if event.is_model)
         takes_numbers = has_batch_numbers(self.input_events + self.label_events) or self.may_be_ragged
-        return branches or takes_numbers or any(value.single or value.from_outside for value in values)
+        # The check may miss the use of the batch's extremes, because its few samples may hold those.
+        extremes = [x for x in values if x.producer and x.producer.name in _EXTREMES and x.shape[:1] != (self.size,)]
+        return (
+            branches
+            or takes_numbers
+            or any(x.single or x.from_outside or (x in extremes and x.from_data) for x in values)
+        )
 
     @property
     def may_be_ragged(self) -> bool:

@@ -36,6 +36,8 @@ class RankMaps:
 
 
 class Explanations(Analysis[RankMaps]):
+    """Makes each method's maps of the probe, split over the ranks, and their statistics."""
+
     def __init__(
         self,
         methods: Sequence[MethodSpec] | MethodSpec | None = None,

@@ -35,6 +35,8 @@ class ViewPlan:
 
 
 class Representations(Analysis[Results]):
+    """Collects a few layers' features in one pass, and hands them to each view."""
+
     section = "representation"
     splits = gathers = False
 

@@ -27,6 +27,8 @@ MOST_IN_CHECKPOINT = 12
 
 
 class Shortcuts(Analysis[Verdict | None]):
+    """Looks for a shortcut in fresh samples, and keeps the findings."""
+
     section = "shortcut"
     splits = False  # each step of the search needs the whole of the one before
     fresh = True
