@@ -96,14 +96,14 @@ class MonitorCallback(Callback):
             return
         # A sanity check serves the run before training.
         monitors = [one._monitor for one in _ours(trainer) if one._due or trainer.sanity_checking]
-        place, ranks = (batch_idx == 0, self._is_last_batch(trainer, monitors)), ranks_of(trainer)
-        wanted = {monitor: forms for monitor in monitors if (forms := monitor.wants(ranks, dataloader_idx, *place))}
+        first, last, ranks = batch_idx == 0, self._is_last_batch(trainer, monitors), ranks_of(trainer)
+        wanted = {one: forms for one in monitors if (forms := one.wants(ranks, dataloader_idx, first, last))}
         self._audience = list(wanted)
         if wanted:
             with self._audience[0].faults.guard("Watching the step"):
                 records = any("model" in forms for forms in wanted.values())
                 step = TrainerLoop(trainer).step_of(pl_module, dataloader_idx) if records else None
-                self._observer = Observer(pl_module, batch, step, *place)
+                self._observer = Observer(pl_module, batch, step, last)
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -112,7 +112,7 @@ class MonitorCallback(Callback):
             edited = sees_batches(trainer, takewhile(lambda other: other is not self, trainer.callbacks))
             for monitor in self._audience:
                 with monitor.faults.guard("Watching the step"):
-                    real = observer.real_step(trainer, batch, outputs, dataloader_idx, edited)
+                    real = observer.real_step(trainer, batch, outputs, batch_idx, dataloader_idx, edited)
                     monitor.observe(pl_module, TrainerLoop(trainer), dataloader_idx, real)
         if self._due and self._is_last_batch(trainer, [self._monitor]):
             self._run_if_due(trainer, pl_module)

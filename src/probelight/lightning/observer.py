@@ -19,8 +19,8 @@ from probelight.monitor.observing import RealStep
 class Observer:
     """Copies the batch and, if given the `step`, records from now until that step returns."""
 
-    def __init__(self, module: Any, batch: Any, step: Step | None, first: bool, last: bool) -> None:
-        self._place = (first, last)
+    def __init__(self, module: Any, batch: Any, step: Step | None, last: bool) -> None:
+        self._last = last
         self._undo, self._recorder, self._wanted_recording = ExitStack(), None, step is not None
         self._batch = None if batch is None else _copied(batch)
         if step is None or self._batch is None:
@@ -51,15 +51,18 @@ class Observer:
     def close(self) -> None:
         self._undo.close()
 
-    def real_step(self, trainer: Any, batch: Any, outputs: Any, loader: int, edited: bool) -> RealStep:
-        """What was seen, given the arguments of the hook at the batch's end."""
+    def real_step(self, trainer: Any, batch: Any, outputs: Any, number: int, loader: int, edited: bool) -> RealStep:
+        """What was seen, given the arguments of the hook at the batch's end.
+
+        Only that hook has the batch's `number` right: for a step that takes `dataloader_iter`, the other lags by one.
+        """
         recording, reported = self._recorder and self._recorder.recording, {}
         if self._wanted_recording and recording is None:
             reported = internals.logged_values(trainer, loader) | returned_values(outputs)
         copy = self._batch or _copied(
             trees.map_tensors(batch, lambda tensor: tensor.to(trainer.lightning_module.device))
         )
-        return RealStep(copy, *self._place, not trainer.sanity_checking, recording or None, reported, edited)
+        return RealStep(copy, number == 0, self._last, not trainer.sanity_checking, recording or None, reported, edited)
 
 
 def _copied(batch: Any) -> Batch:
