@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -81,6 +82,9 @@ def numbers_in(event: Event) -> list[Any]:
 
 def _resized(event: Event, args: Any, kwargs: Any, recorded: int, present: int) -> tuple[Any, Any]:
     """The arguments with the one number exchanged that most likely stands for the batch. The check shows if it does."""
+    if event.module is not None:
+        resize = partial(_repeated_anew, recorded=recorded, present=present)
+        return tuple(map(resize, args)), {name: resize(x) for name, x in kwargs.items()}
     source, first = event.inputs.get((0, 0)), args[0] if args else None
     changed = source is not None and isinstance(first, Tensor) and tuple(first.shape) != source.shape
     leaves = dict(trees.leaves((args, kwargs)))
@@ -106,6 +110,14 @@ def _resized(event: Event, args: Any, kwargs: Any, recorded: int, present: int) 
     path = multiples[0] if leads else next((path for path in multiples if numbers[path] == recorded), multiples[0])
     resized: tuple[Any, Any] = trees.substitute((args, kwargs), {path: numbers[path] // recorded * present})
     return resized
+
+
+def _repeated_anew(argument: Any, recorded: int, present: int) -> Any:
+    """A list that holds one and the same entry for each sample, at the present batch size. Anything else as it is."""
+    if not isinstance(argument, list) or len(argument) != recorded:
+        return argument
+    entries = {tuple((path, id(leaf)) for path, leaf in trees.leaves(entry)) for entry in argument}
+    return argument[:1] * present if len(entries) == 1 else argument
 
 
 def _autocast(event: Event, inputs: list[Any]) -> AbstractContextManager[Any]:
