@@ -5,4 +5,5 @@ trainer:
       init_args:
         methods: [saliency]
         probe: 8
+        faithfulness: false
         time_budget: 0.02

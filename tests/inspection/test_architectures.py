@@ -19,7 +19,8 @@ SWEEP = [pytest.param(name, marks=[] if one.quick else [pytest.mark.slow]) for n
 def test_default_methods_work(name):
     model, images = ready(name)
     maps = explain(model, images)
-    assert list(maps) == ["gradcam", "saliency", "shap"]
+    has_class_token = any("cls_token" in weight or "class_token" in weight for weight in model.state_dict())
+    assert list(maps) == ["gradcam", "saliency", "shap", *["attention_relevance"] * has_class_token]
     assert maps["gradcam"].values.shape[1:] == ARCHITECTURES[name].grid
     for method, found in maps.items():
         assert found.heatmap.shape == (2, *images.shape[2:])

@@ -142,7 +142,7 @@ def test_a_time_budget_skips_runs_by_the_clock(monkeypatch, caplog):
         clock.now += 1
         return inputs
 
-    monitor = ExplanationMonitor([one_second], 1, time_budget=0.05)
+    monitor = ExplanationMonitor([one_second], 1, target=0, time_budget=0.05)
     runs = Runs(monitor)
     fit(Ticking(), monitor, runs, max_epochs=10)
     ran = [now is not last for last, now in zip(runs.maps, runs.maps[1:], strict=False)]
@@ -153,8 +153,8 @@ def test_a_time_budget_skips_runs_by_the_clock(monkeypatch, caplog):
 @pytest.mark.parametrize("bar", [True, False])
 def test_slow_runs_show_progress_when_the_trainers_bar_is_on(bar, monkeypatch, capsys):
     monkeypatch.setattr("probelight.monitor.progress.DELAY", 0)
-    fit(ExplanationMonitor(), enable_progress_bar=bar)
-    assert ("0/528 [" in capsys.readouterr().err) == bar
+    fit(ExplanationMonitor(target=0), enable_progress_bar=bar)
+    assert (f"0/{16 * (1 + 32 + 3 * 4)} [" in capsys.readouterr().err) == bar
 
 
 @pytest.mark.parametrize("callback", [ExplanationMonitor, ShortcutDetector, RepresentationMonitor])

@@ -109,6 +109,7 @@ def test_every_option_can_be_given_from_yaml():
             "probe": {"own": built("Probe", batch="batch.pt"), "some": built("Probe", indices=[1, 2])},
             "target": f"{__name__}.first_logit",
             "metrics": ["iou", built("metrics.PerClass", statistic=built("metrics.Deletion", steps=2))],
+            "faithfulness": False,
             "masks": "mask.pt",
             "background": 2,
             "save_dir": "maps",

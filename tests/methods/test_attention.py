@@ -121,3 +121,13 @@ def test_what_cannot_be_right_is_refused():
         explain(*ready("timm swin_tiny_patch4_window7_224"), "attention_rollout")
     with pytest.raises(ProbelightError, match="none of this model's 2 attention layers"):
         explain(*ready("transformers ViT"), Attention(2))
+
+
+def test_a_text_model_with_a_class_token_gets_attention_relevance_by_default():
+    def read(pool):
+        parts = {"words": nn.Embedding(9, 8), "block": nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)}
+        model = Model(lambda m, ids: m.head(pool(m.block(m.words(ids)))), head=nn.Linear(8, 2), **parts)
+        return list(explain(model, torch.randint(9, (2, 6))))
+
+    assert read(lambda tokens: tokens[:, 0]) == ["saliency", "shap", "attention_relevance"]
+    assert read(lambda tokens: tokens.mean(1)) == ["saliency", "shap"]

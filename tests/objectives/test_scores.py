@@ -209,6 +209,7 @@ def test_a_torchvision_detector_is_explained_by_its_best_detection():
         loader(list(zip(images, targets, strict=True)), collate_fn=lambda pairs: tuple(zip(*pairs, strict=True))),
     )
     assert maps["gradcam"].layer.startswith("net.backbone.body")
+    assert list(maps) == ["gradcam", "saliency", "shap", "layercam"]
     assert maps["shap"].heatmap.isfinite().all()
     for row, image in enumerate(images):
         (best,) = model([image.requires_grad_()])

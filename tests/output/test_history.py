@@ -11,6 +11,7 @@ import torch
 import wandb
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from tensorboard.plugin_util import markdown_to_safe_html
+from tensorboard.plugins.custom_scalar.metadata import CONFIG_SUMMARY_TAG as LAYOUT
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -166,8 +167,14 @@ def test_the_card_the_table_and_the_number_of_keys(tmp_path):
     assert_close(torch.tensor(columns["shap completeness_error"]), monitor.latest["shap"].completeness_error)
     assert {"prediction", "confidence", "input", "gradcam map"} <= columns.keys()
     tags = [tag for kind in ("scalars", "images", "histograms", "tensors") for tag in events.Tags()[kind]]
-    assert sum(tag.startswith("xai/") for tag in tags) <= 40
-    assert {tag for tag in tags if not tag.startswith("xai/")} <= {"val_loss", "epoch", "hp_metric", "train_loss"}
+    assert sum(tag.startswith("xai/") for tag in tags) <= 41
+    assert {tag for tag in tags if not tag.startswith("xai/")} <= {
+        "val_loss",
+        "epoch",
+        "hp_metric",
+        "train_loss",
+        LAYOUT,
+    }
 
 
 def test_private_writes_aggregate_numbers_only(tmp_path):
@@ -184,6 +191,7 @@ def test_private_writes_aggregate_numbers_only(tmp_path):
     fit(callbacks[2], val=loader(Images(64)), logger=logger)
     tags = read_tensorboard(logger.log_dir).Tags()
     assert {"xai/saliency/gini", "xai/shortcut/score", "xai/representation/seconds"} <= set(tags["scalars"])
-    assert tags["images"] == tags["histograms"] == tags["tensors"] == []
+    assert tags["images"] == tags["histograms"] == []
+    assert tags["tensors"] == [LAYOUT]
     assert {file.suffix for file in tmp_path.rglob("*.*") if "tfevents" not in file.name} == {".json", ".yaml"}
     assert load_history("maps")[1].attributions == {} != load_history("maps")[1].metrics

@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 from torchvision.transforms import Compose, Normalize
 
-from probelight import ExplanationMonitor, Probe
+from probelight import ExplanationMonitor, Probe, explain, load_history
 from probelight.output.pictures.colours import MISTAKE
 from probelight.output.pictures.tiles.images import IMAGE_WEIGHT, TILE
 from tests.support.logs import picture
 from tests.support.photos import MEAN, STD
-from tests.support.training import Classifier, Images, loader, validate
+from tests.support.training import Classifier, Images, loader, module_with, validate
 
 OLIVE = (102, 153, 51)
 
@@ -65,7 +66,7 @@ def test_maps_are_the_right_way_round_and_on_their_scales(tmp_path):
     probe = Probe(batch=(torch.ones(1, 3, 8, 8), torch.tensor([0])))
     validate(ExplanationMonitor(["saliency", "shap"], probe), corner_model(), loader(Images(shape=(3, 8, 8))))
     assert len(places(picture(tmp_path, "saliency/heatmaps"), overlaid("inferno", 1.0))) == 2 * (TILE // 4) ** 2
-    shap = picture(tmp_path, "shap/heatmaps")[-TILE - 48 : -48, 8 : 8 + TILE]
+    shap = picture(tmp_path, "shap/heatmaps")[-TILE - 10 : -10, 10 : 10 + TILE]
     assert np.abs(shap[TILE // 2, TILE // 2] - overlaid("RdBu_r", 0.5)).max() < 3
     assert shap[5, -5, 0] > shap[5, -5, 2] + 25  # for: red
     assert shap[-5, 5, 2] > shap[-5, 5, 0] + 25  # against: blue
@@ -80,10 +81,34 @@ def test_captions_mark_mistakes_and_empty_maps(tmp_path, written):
     validate(ExplanationMonitor(["saliency"], probe), corner_model(), loader(dataset))
     assert {"#0: cat", "→ cat (87%)", "#1: owl", "✗ cat (87%)"} <= set(written)
     assert written.count("empty map") == 1
-    assert TILE * 25 < len(places(picture(tmp_path, "saliency/heatmaps"), MISTAKE)) < TILE * 45
+    assert TILE * 25 < len(places(picture(tmp_path, "saliency/heatmaps"), MISTAKE)) < TILE * 50
 
 
 def test_a_large_probe_gives_a_picture_of_bounded_size(tmp_path):
-    found = validate(ExplanationMonitor(["saliency"], 300), val=loader(Images(400)))["saliency"]
+    found = validate(ExplanationMonitor(["saliency"], 300, target=0), val=loader(Images(400)))["saliency"]
     assert len(found.values) == 300
     assert max(picture(tmp_path).shape) < 2600
+
+
+def test_a_mistake_shows_the_predicted_classs_map_beside_the_labels(tmp_path, written):
+    model, images = corner_model(), torch.zeros(2, 3, 8, 8)
+    model.net[1].weight.data.view(4, 3, 8, 8)[2, :, :4, :4], images[:, :, :2, 6:] = 1, 1  # class 0 is predicted
+    monitor = ExplanationMonitor("saliency", Probe(batch=(images, torch.tensor([0, 2]))), save_dir="maps")
+    found = validate(monitor, model, loader(Images(shape=(3, 8, 8))))
+    assert list(found) == ["saliency"]
+    assert found["saliency"].target.tolist() == [0, 2]
+    assert written.count("for the prediction") == 1
+    of_label, of_prediction = (picture(tmp_path)[-TILE - 10 : -10, left : left + TILE] for left in (180, 350))
+    assert of_label[5, 5].sum() > 350 > of_label[-5, 5].sum()
+    assert of_prediction[-5, 5].sum() > 350 > of_prediction[5, 5].sum()
+    saved = load_history("maps")[0].of_predictions("")["saliency"]
+    assert_close(saved.heatmap[1], explain(model, images, "saliency", target=0)["saliency"].heatmap[1])
+
+
+def test_a_tables_numbers_are_labelled(written):
+    net = nn.Linear(2, 1)
+    net.weight.data = torch.tensor([[3.0, -0.5]])
+    model = module_with(lambda self, batch: nn.functional.mse_loss(self.net(batch[0]), batch[1]), net=net)
+    rows = [(torch.tensor([7.0, 12.0]), torch.ones(1))] * 2
+    validate(ExplanationMonitor("input_x_gradient", 1, feature_names=["age", "dose"]), model, loader(rows))
+    assert written[:9] == ["feature", "value", "attribution", "age", "7", "+21", "dose", "12", "-6"]

@@ -49,7 +49,7 @@ def train(folder, epochs=2, seed=0):
 def test_slider_opacity_and_filters(opened):
     train("run")
     page = opened("run")
-    rows, first = page.locator("tr.sample"), page.locator("tr.sample td:nth-child(4)").first
+    rows, first = page.locator("tr.sample"), page.locator("tr.sample td:nth-child(5)").first
     assert page.locator("#when").inner_text() == "Epoch 1, step 7"
     latest = first.screenshot()
     page.locator("#epoch").fill("0")
@@ -60,6 +60,11 @@ def test_slider_opacity_and_filters(opened):
     assert first.screenshot() == page.locator("tr.sample td:nth-child(2)").first.screenshot()
 
     found = load_history("run")[0].attributions["shap"]
+    headings = page.locator("th").all_inner_texts()
+    assert headings[3] == "gradcam\nfor the prediction"
+    assert headings[5].startswith("shap\nfaithfulness")
+    shows_prediction = page.locator("tr.sample:has(td:nth-child(4) .tile)")
+    assert shows_prediction.all_inner_texts() == page.locator("tr.sample:has(.mistake)").all_inner_texts()
     page.locator("#mistakes").check()
     assert rows.count() == (found.label != found.prediction).sum() < 8
     page.locator("#mistakes").uncheck()
@@ -80,7 +85,7 @@ def test_two_runs_side_by_side(opened, seed):
         "first: Epoch 1, step 7",
         "second: Epoch 2, step 11",
     ]
-    assert page.locator("tr.sample").first.locator("td").count() == 9 + seed
+    assert page.locator("tr.sample").first.locator("td").count() == 11 + seed
 
 
 def test_findings_are_shown_whatever_the_order_of_the_callbacks(opened):
@@ -96,7 +101,8 @@ def test_text_and_private_runs(opened):
     net = Model(lambda m, ids: m.words(ids).sum(1), words=nn.Embedding(4, 4))
     data = loader(TensorDataset(torch.randint(4, (20, 5)), torch.arange(20) % 4))
     fit(ExplanationMonitor(tokenizer=HOSTILE, save_dir="text"), model=Classifier(net), train=data, val=data)
-    assert opened("text").locator("tr.sample .tile").count() == 16 * 2
+    found = load_history("text")[-1].attributions["shap"]
+    assert opened("text").locator("tr.sample .tile").count() == 16 * 2 + (found.label != found.prediction).sum()
     fit(ExplanationMonitor(save_dir="private", private=True))
     assert opened("private").locator("#nothing").inner_text() == "No maps were saved for this run."
 

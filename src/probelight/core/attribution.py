@@ -1,6 +1,7 @@
 """The result of one method on one batch."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
 from torch import Tensor
 
@@ -53,6 +54,11 @@ class Attribution(Rows):
     is_gradient: bool = False
     """Whether `values` are slopes, as for saliency, and not contributions to the score."""
     settings: Settings | None = None
+
+    @classmethod
+    def of_evidence(cls, evidence: Tensor, signed: bool) -> Self:
+        """Heatmaps without the values that they came from."""
+        return cls(evidence, evidence.abs(), evidence if signed else None)
 
     @property
     def evidence(self) -> Tensor:

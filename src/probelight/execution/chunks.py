@@ -34,12 +34,12 @@ class Chunker:
         self._limit = size or LARGEST_CHUNK
         self.lockstep = False  # ranks that share a model must make the same passes, whatever their memory
 
-    def blocks(self, draws: int, samples: int, memory: int = 1) -> Iterator[tuple[slice, slice]]:
+    def blocks(self, draws: int, samples: int, memory: float = 1) -> Iterator[tuple[slice, slice]]:
         """Cuts samples x draws into chunks, as (rows, draws). A sample's draws come in order.
 
         `memory` is how many times as much as a plain pass these passes hold.
         """
-        size = self.size if self._given else max(self.size // memory, 1)
+        size = self.size if self._given else max(min(int(self.size / memory), LARGEST_CHUNK), 1)
         rows = min(samples, size)
         step = max(size // rows, 1)
         self._in_use = rows * min(step, draws)

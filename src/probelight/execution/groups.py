@@ -48,7 +48,7 @@ def groups_of(passes: Passes, row: int, given: Tensor | str, about: int) -> Grou
         ids = layout.like_input(_superpixels(passes, row, about)[None, None])
     else:
         grid = layout.grid(sample)
-        cells = _patches(grid, math.prod(grid) if layout.kind in ("table", "text") else about)
+        cells = patch_ids(grid, math.prod(grid) if layout.kind in ("table", "text") else about)
         ids = layout.like_input(cells.to(sample.device)[None, None])
     real = torch.ones_like(ids, dtype=torch.bool)
     if passes.mask is not None:
@@ -82,7 +82,7 @@ def _fitted(ids: Tensor, passes: Passes) -> Tensor:
     return ids
 
 
-def _patches(grid: tuple[int, ...], about: int) -> Tensor:
+def patch_ids(grid: tuple[int, ...], about: int) -> Tensor:
     """The ids of at most `about` nearly square patches that cover the grid."""
     cuts = [1] * len(grid)
     while True:

@@ -50,7 +50,7 @@ class Passes:
         )
         self.positions = range(call.size) if positions is None else positions
         self.background, self.layout = background, plan.layout
-        self._needs = needs
+        self._needs, self._memory = needs, 1.0
         self._outcome: Outcome | None = None
         self._shared: SharedPass | None = None
 
@@ -114,15 +114,19 @@ class Passes:
 
     def variant(self, needs: Needs, samples: list[int], inputs: Tensor) -> "Passes":
         """New passes for the same classes, on changed versions of `samples` or on a model that has changed since."""
-        other = copy.copy(self)
-        other.runner = Runner(self.call.take(samples), self.plan, inputs.to(self.inputs.dtype))
-        other.positions = [self.positions[sample] for sample in samples]
+        other = self._for(samples, Runner(self.call.take(samples), self.plan, inputs.to(self.inputs.dtype)))
         other._needs, other._outcome, other._shared = [needs], self.shared.outcome.take(samples), None
         return other.begin()
 
+    def through(self, runner: Runner, samples: list[int], memory: float) -> "Passes":
+        """The passes of `samples` by another runner, which takes this share of a whole pass's memory."""
+        other = self._for(samples, runner)
+        other._shared, other._memory = SharedPass(self.shared.outcome, self.shared.score).take(samples), memory
+        return other
+
     def blocks(self, draws: int = 1, samples: int | None = None, memory: int = 1) -> Iterator[tuple[slice, slice]]:
         """Cuts samples x draws into chunks, as slices (rows, draws). `samples` defaults to all of them."""
-        return self.chunker.blocks(draws, len(self) if samples is None else samples, memory)
+        return self.chunker.blocks(draws, len(self) if samples is None else samples, memory * self._memory)
 
     def samples_in(self, rows: slice, draws: int = 1) -> list[int]:
         """The sample behind each input of a chunk."""
@@ -165,6 +169,11 @@ class Passes:
         with self.runner.lean():
             scores = self.scores(inputs, rows)
         return self.runner.backward(scores, [inputs])[0]
+
+    def _for(self, samples: list[int], runner: Runner) -> "Passes":
+        other = copy.copy(self)
+        other.runner, other.positions = runner, [self.positions[sample] for sample in samples]
+        return other
 
     def _read(self, rows: slice, inputs: Tensor) -> tuple[Outcome, Tensor]:
         """The outcome and scores of one chunk. The outcome of the first pass is kept for all later ones."""

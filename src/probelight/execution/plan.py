@@ -1,5 +1,6 @@
 """Tracing a model once, and the plan for its passes that follows."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from probelight.core import trees
 from probelight.core.config import Config
 from probelight.core.layout import Layout
 from probelight.core.messages import Messages, NotApplicableError
@@ -90,9 +92,32 @@ class TracedModel:
 
     def layer(self, wanted: str | nn.Module | None) -> Layer:
         self.require_gradient()
-        return self._finder.automatic if wanted is None else self._finder.named(wanted)
+        return self.finder.automatic if wanted is None else self.finder.named(wanted)
+
+    @property
+    def detects(self) -> bool:
+        """Whether the model gives boxes."""
+        return any(names.is_boxes(key) for path in trees.tensors(self.trace.output) for key in path[-1:])
+
+    @property
+    def has_class_token(self) -> bool:
+        """Whether the model has attention, and tokens without a place in the input or a score read from one token."""
+        if (
+            not any(operation.may_attend for operation in self.trace.recorder.operations)
+            or not self.score.requires_grad
+        ):
+            return False
+        leading = [pair for pair in self.finder.candidates if pair[0].edge.node in self.finder.leading]
+        tokens = [(output, layer) for output, layer in leading if layer.arrangement.channels_last]
+        if not tokens:
+            return False
+        output, layer = tokens[-1]
+        extra = len(output.shape) == 3 and output.shape[not layer.arrangement.batch_second] > math.prod(
+            layer.arrangement.grid
+        )
+        return extra or not self.finder.reaches_score(output, layer)
 
     @cached_property
-    def _finder(self) -> LayerFinder:
+    def finder(self) -> LayerFinder:
         task = self.plan.objective.task or Task(())
         return LayerFinder(self.module, self.trace, self.plan.layout, self.score, task.dense, task.multiscale)

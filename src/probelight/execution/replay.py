@@ -15,11 +15,11 @@ from probelight.inspection.trace import TRACED, Trace
 from probelight.isolation.patches import replaced
 
 
-def finished_by(trace: Trace, layer: Layer) -> list[str]:
-    """The outermost modules that run once and finish no later than `layer`. Their outputs can be cached."""
-    end = [(output.name, output.call) for output in trace.modules].index((layer.path, layer.call))
-    repeated = {output.name for output in trace.modules if output.call}
-    names = [x.name for x in trace.modules[: end + 1] if x.name not in repeated and not _is_within(layer.path, x.name)]
+def finished_by(trace: Trace, layer: Layer, alone: bool = False) -> list[str]:
+    """The outermost modules that run once and finish no later than `layer`. With `alone`, they return one tensor."""
+    earlier = trace.modules[: trace.modules.index(layer.output_in(trace)) + 1]
+    unfit = {output.name for output in trace.modules if output.call or (alone and not output.alone)}
+    names = [x.name for x in earlier if x.name not in unfit and not _is_within(layer.path, x.name)]
     return [name for name in names if not any(_is_within(name, other) for other in names)]
 
 

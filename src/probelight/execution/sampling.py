@@ -12,6 +12,8 @@ from probelight.execution.passes import Passes
 
 # (rows, draws) -> the points `(draws, rows, *input shape)`, and what the gradient at each is multiplied by
 Points = Callable[[slice, slice], tuple[Tensor, Tensor | None]]
+# Adds up the elements of terms `(n, *input shape)` that the result need not tell apart.
+Pooling = Callable[[Tensor], Tensor] | None
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,12 @@ class Estimate:
 
 
 def sum_gradients(
-    passes: Passes, points: Points, weights: Tensor, neighbours: Tensor | None = None, trend: Tensor | None = None
+    passes: Passes,
+    points: Points,
+    weights: Tensor,
+    neighbours: Tensor | None = None,
+    trend: Tensor | None = None,
+    pooled: Pooling = None,
 ) -> Estimate:
     """The sum over draws of weight x factor x gradient.
 
@@ -33,12 +40,14 @@ def sum_gradients(
     Evenly spaced draws also pass `trend`, the weights of a second sum that estimates the error from their offset.
     """
     total = widened(torch.zeros_like(passes.inputs))
+    total = total if pooled is None else pooled(total)
     weights = weights.to(total)
     error = _ErrorMeter(total, weights, neighbours, trend) if neighbours is not None and neighbours.any() else None
     for rows, draws in passes.blocks(len(weights)):
         inputs, factor = points(rows, draws)
         terms = passes.gradients(inputs, rows)
         terms = terms if factor is None else terms * factor
+        terms = terms if pooled is None else torch.unflatten(pooled(terms.flatten(0, 1)), 0, terms.shape[:2])
         total[rows] += torch.tensordot(weights[draws], terms, 1)
         if error is not None:
             error.add(rows, draws, terms.flatten(2))

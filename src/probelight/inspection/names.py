@@ -20,6 +20,7 @@ _LABEL = re.compile(r"(.*_)?(labels?|targets?|y|class(es)?|category|gt)(_ids?|_i
 _IDENTIFIER = re.compile(r"(.*_)?(ids?|idxs?|index|indices|uid|lengths?|lens?|weights?)", re.IGNORECASE)
 _MASK = re.compile(r"(.*[_.])?masks?", re.IGNORECASE)
 _TABLE = re.compile(r"(.*[_.])?(continuous|cont|numeric(al)?|num|tabular)", re.IGNORECASE)
+_BOXES = re.compile(r"(.*_)?b?box(es)?")
 _REGION = re.compile(r"(object_|seg_|segmentation_)?masks?|b?box(es)?")
 
 
@@ -44,6 +45,11 @@ def is_table(name: Hashable) -> bool:
 def is_region(name: Hashable) -> bool:
     """Whether the field holds the masks or boxes of objects."""
     return bool(_REGION.fullmatch(str(name)))
+
+
+def is_boxes(name: Hashable) -> bool:
+    """Whether the output is named like a detector's boxes."""
+    return bool(_BOXES.fullmatch(str(name)))
 
 
 def is_norm_layer(module: object) -> bool:

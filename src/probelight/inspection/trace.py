@@ -18,6 +18,7 @@ from probelight.inspection.inputs import Feed
 from probelight.inspection.operations import Interceptor, Operation, ScoreKeeper, Squash
 
 TRACED = 2  # samples in the pass. With one, a model's `squeeze()` would drop the batch axis.
+_WEIGHTED = {"linear"} | {f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)}
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class ModuleOutput:
     shape: Shape
     edge: GradientEdge
     alone: bool  # the module returns no other tensor
+    tensors_made: int  # in the pass until then
+    multiplications: int  # the same
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class SizedOperation:
     name: str
     input_shape: Shape
     output_shape: Shape
+
+    @property
+    def may_attend(self) -> bool:
+        return "attention" in self.name or (self.name == "softmax" and len(self.input_shape) > 2)
 
 
 class Recorder(Interceptor):
@@ -47,6 +54,7 @@ class Recorder(Interceptor):
         self.operations: list[SizedOperation] = []
         self.appended_tokens: dict[int, tuple[int, int]] = {}  # length -> (patch tokens in it, tokens after those)
         self.bytes: list[int] = []  # of each new tensor
+        self.multiplications = 0  # by weights
         self.mixes_samples = False
 
     def intercept(self, operation: Operation) -> Any:
@@ -59,6 +67,9 @@ class Recorder(Interceptor):
             self.bytes.append(output.numel() * output.element_size())
         if isinstance(source, Tensor) and not output.is_nested:
             self.operations.append(SizedOperation(operation.name, tuple(source.shape), tuple(output.shape)))
+        if operation.name in _WEIGHTED and not output.is_nested:
+            each = operation.argument(1, "weight").shape[1:].numel()
+            self.multiplications += (source if "transpose" in operation.name else output).numel() * each
         if operation.name in ("cat", "concat", "concatenate") and output.ndim == 3:
             self.note_tokens([part.shape[1] for part in operation.argument(0, "tensors")], output.shape[1])
         if operation.name == "batch_norm" and operation.argument(5, "training"):
@@ -128,13 +139,16 @@ def _trace(
     explained = feed.read(call).detach().requires_grad_()
     modules: list[ModuleOutput] = []
     calls: Counter[str] = Counter()
+    keeper, recorder = ScoreKeeper(ignore_detach), Recorder()
 
     def record(name: str, module: nn.Module, _: Any, output: Any) -> None:
         with torch._C.DisableTorchFunction():  # these are our operations, not the model's
             found = first_activation(output)
             if found and found[1].requires_grad and not found[1].is_nested:
                 shape, edge = tuple(found[1].shape), get_gradient_edge(found[1])
-                modules.append(ModuleOutput(name, module, calls[name], shape, edge, len(trees.tensors(output)) == 1))
+                alone = len(trees.tensors(output)) == 1
+                so_far = (len(recorder.bytes), recorder.multiplications)
+                modules.append(ModuleOutput(name, module, calls[name], shape, edge, alone, *so_far))
         calls[name] += 1
 
     with ExitStack() as stack:
@@ -142,7 +156,6 @@ def _trace(
             if name and not isinstance(part, torch.jit.ScriptModule):
                 stack.enter_context(part.register_forward_hook(partial(record, name)))
         fed = explained.clone(memory_format=memory_format)
-        keeper, recorder = ScoreKeeper(ignore_detach), Recorder()
         with keeper, recorder:
             output = feed.run(call, fed)
     return Trace(explained, output, keeper.squashes, modules, recorder, ignore_detach, memory_format)

@@ -25,11 +25,13 @@ class ExplanationMonitor(MonitorCallback):
     """Explains a fixed probe before training and at each validation, and logs the maps and their statistics.
 
     Args:
-        methods: names or objects from `probelight.methods`. By default Grad-CAM, saliency and SHAP, where they apply.
+        methods: names or objects from `probelight.methods`. By default Grad-CAM, saliency and SHAP, where they apply,
+            with attention relevance for a model with a class token and LayerCAM for a detector.
         probe: a count of validation samples, a `Probe`, or a mapping of names to those.
         target: "auto" (the label if there is one, else the prediction), "label", "predicted", a class, or a function
             (output, batch) -> one score per sample.
-        metrics: statistics on top of the free ones.
+        metrics: statistics on top of the default ones.
+        faithfulness: whether to measure how far each map can be trusted. It costs four forward passes for each.
         masks: where the objects are, for statistics of localisation: a field of the batch that holds masks or boxes, or
             a function of the batch. By default a field with such a name.
         background: how many validation samples outside the probe SHAP compares with.
@@ -47,13 +49,14 @@ class ExplanationMonitor(MonitorCallback):
         *,
         target: Target = "auto",
         metrics: Sequence[MetricSpec] | MetricSpec | None = None,
+        faithfulness: bool = True,
         masks: RegionSpec | None = None,
         background: int = 16,
         save_dir: str | os.PathLike[str] | None = None,
         keep: int | None = None,
         **options: Unpack[SharedOptions],
     ) -> None:
-        analysis, probes = Explanations(methods, metrics, masks, background), named_probes(probe)
+        analysis, probes = Explanations(methods, metrics, masks, background, faithfulness), named_probes(probe)
         self.methods = analysis.methods
         for method in self.methods:
             if method.name in probes:

@@ -10,7 +10,8 @@ from probelight.methods.cam import CAM, EigenCAM, GradCAM, GradCAMPlusPlus, HiRe
 from probelight.methods.channel_cam import AblationCAM, ScoreCAM
 from probelight.methods.gradient import InputXGradient, Saliency
 from probelight.methods.masking import LIME, KernelSHAP, Occlusion
-from probelight.methods.paths import GradientSHAP, IntegratedGradients, SmoothGrad
+from probelight.methods.paths import IntegratedGradients, SmoothGrad
+from probelight.methods.shap import GradientSHAP
 
 __all__ = [
     "CAM",

@@ -31,7 +31,7 @@ class AttentionPass:
 class AttentionMethod(Method):
     """A map of what the score's tokens attend to. Those are the class token, or all tokens that are pooled."""
 
-    uses_gradient = False
+    uses_gradient = follows_class = False
     layer: int | str | None = None
 
     def needs(self, traced: TracedModel) -> Needs:
@@ -127,7 +127,7 @@ class AttentionRelevance(AttentionMethod):
     """Rollout of the attention that raises the score, weighted by its gradient (Chefer et al., arXiv 2103.15679)."""
 
     default_name = "attention_relevance"
-    uses_gradient = True
+    uses_gradient = follows_class = True
 
     def combine(self, found: AttentionPass) -> Tensor:
         start = found.read[:, None]

@@ -14,6 +14,7 @@ class Method:
     """An attribution method. `needs` says what it takes from the shared pass, and `attribute` is its formula."""
 
     default_name: ClassVar[str]
+    follows_class: ClassVar[bool] = True  # False where every class gets the same map
 
     def __init__(self, *, name: str | None = None) -> None:
         self.name = checked_name("A method's name", self.default_name if name is None else name)

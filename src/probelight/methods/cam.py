@@ -81,7 +81,7 @@ class CAM(LayerMethod):
 
     def needs(self, traced: TracedModel) -> Needs:
         layer = traced.layer(self.layer)
-        edge = next(x.edge for x in traced.trace.modules if (x.name, x.call) == (layer.path, layer.call))
+        edge = layer.output_in(traced.trace).edge
         head = upstream([node_of(traced.score)], without=[edge.node])
         obstacles = sorted({operation_name(node) for node in head if not is_linear(node)})
         (gradient,) = torch.autograd.grad(traced.score.sum(), [edge], retain_graph=True)
@@ -145,7 +145,7 @@ class EigenCAM(LayerMethod):
     """
 
     default_name = "eigencam"
-    uses_gradient = False
+    uses_gradient = follows_class = False
 
     def combine(self, activation: Tensor, gradient: Tensor) -> Tensor:
         centred = activation - activation.mean(2, keepdim=True)

@@ -14,7 +14,7 @@ from probelight.execution.baselines import baselines_for, checked_baselines
 from probelight.execution.passes import Passes
 from probelight.execution.plan import Needs
 from probelight.execution.sampling import along_paths, completeness_error, sum_gradients
-from probelight.isolation.randomness import draws_like, private_generator
+from probelight.isolation.randomness import draws_like
 from probelight.methods.base import Method
 
 MOST_SAMPLES = 2**20
@@ -36,41 +36,6 @@ class BaselineMethod(Method):
 
     def baselines_in(self, passes: Passes) -> Tensor:
         return baselines_for(passes, self.baselines, self.real_baselines)
-
-
-class GradientSHAP(BaselineMethod):
-    """Expected gradients (Erion et al., arXiv 1906.10670), with `samples` gradients for each sample.
-
-    The draws are stratified and unbiased. They are divided evenly among the baselines, and evenly spaced along each
-    path from a random offset. With fewer draws than baselines, a random subset of the baselines is used.
-    """
-
-    default_name = "shap"
-    real_baselines = True
-
-    def __init__(self, samples: int = 32, baselines: TensorSpec | None = None, *, name: str | None = None) -> None:
-        super().__init__(baselines, name=name)
-        self.samples = require_count("samples", samples, most=MOST_SAMPLES)
-
-    def attribute(self, passes: Passes, needs: Needs) -> Attribution:
-        baselines, generator = self.baselines_in(passes), private_generator(passes.seed)
-        # The shuffle decides which baselines get a draw more than the others, or none.
-        baselines = baselines[torch.randperm(len(baselines), generator=generator)[: self.samples]]
-        paths = len(baselines)
-        # The offsets are stratified too. Each is uniform from 0 to 1, which makes the sum unbiased.
-        jitter = torch.rand(paths, generator=generator, dtype=torch.float64)
-        offsets = (torch.randperm(paths, generator=generator) + jitter) / paths
-        which, draws = (torch.arange(self.samples) % paths).sort(stable=True)
-        step, steps, offset = draws // paths, which.bincount()[which].double(), offsets[which]
-        weights = 1 / (paths * steps)
-        # For the error: compare neighbours on a path, or the baselines if each has only one draw.
-        neighbours = step > 0 if self.samples > paths else draws > 0
-        # An offset away from the middle also costs in proportion to the gradient's change from end to end.
-        ends = (step == steps - 1).double() - (step == 0).double()
-        points = along_paths(passes, baselines, which, (step + offset) / steps)
-        estimate = sum_gradients(passes, points, weights, neighbours, trend=weights * (offset - 0.5) * ends)
-        error = completeness_error(passes, estimate.values, baselines)
-        return passes.heatmaps.signed(estimate.values, completeness_error=error, sampling_error=estimate.error)
 
 
 class IntegratedGradients(BaselineMethod):

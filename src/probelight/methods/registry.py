@@ -1,11 +1,12 @@
 """Builds method objects from the `methods` argument."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from probelight import methods
 from probelight.core.arguments import listed
 from probelight.core.messages import ArgumentError, unknown
+from probelight.execution.plan import TracedModel
 from probelight.methods.base import Method
 
 MethodSpec = str | Method | Callable[..., Any]
@@ -25,6 +26,20 @@ def build_methods(specs: MethodSpec | Sequence[MethodSpec] | None) -> list[Metho
         if names.count(name) > 1:
             raise ArgumentError(f"Two methods have the duplicate name {name!r}. Give one of them another `name=`.")
     return built
+
+
+def further_defaults(traced: TracedModel) -> list[Method]:
+    """The methods that join the default ones on the models where Grad-CAM is weak."""
+    if traced.detects:
+        return [methods.LayerCAM()]
+    return [methods.AttentionRelevance()] if traced.has_class_token else []
+
+
+def method_for_mistakes(among: Collection[Method]) -> Method | None:
+    """The method that also explains wrong predictions: one that is cheap, and depends on the class."""
+    fitting = [method for method in among if method.follows_class]
+    preferred = (methods.AttentionRelevance, methods.GradCAM, methods.GradientSHAP, Method)
+    return next((method for kind in preferred for method in fitting if isinstance(method, kind)), None)
 
 
 def _build(spec: object) -> Method:

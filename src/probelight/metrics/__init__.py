@@ -1,5 +1,6 @@
 """Statistics of attribution maps: torchmetrics classes over the pure functions in `functional`."""
 
+from probelight.metrics.faithfulness import Faithfulness
 from probelight.metrics.groups import PerClass, RightAndWrong
 from probelight.metrics.localisation import GrabCut, IoU, MassInside, PointingGame
 from probelight.metrics.on_model import AverageDrop, Deletion, Infidelity, Insertion, Randomization, Sensitivity
@@ -27,6 +28,7 @@ __all__ = [
     "Drift",
     "EmptyFraction",
     "Entropy",
+    "Faithfulness",
     "Gini",
     "GrabCut",
     "Infidelity",

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from probelight.core.intervals import half_width
 from probelight.core.rows import widened
 
 BORDER_WIDTH = 0.1  # of each axis, at both ends
@@ -109,3 +110,8 @@ def iou(heatmap: Tensor, objects: Tensor, threshold: float = 0.2) -> Tensor:
 def _on_objects(heatmap: Tensor, objects: Tensor, values: Tensor) -> Tensor:
     """`values`, with NaN for samples without a usable map or without an object."""
     return where_usable(heatmap, values).where(objects.flatten(1).any(1), torch.nan)
+
+
+def beats_chance(faithfulness: Tensor) -> bool:
+    """Whether the mean of these finite values is above 0, by a one-sided t-test at 5%."""
+    return float(faithfulness.mean()) > (half_width(faithfulness, 0.9) if len(faithfulness) > 1 else 0)

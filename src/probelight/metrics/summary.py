@@ -26,10 +26,10 @@ GROUPINGS = {"per_class": PerClass, "right_and_wrong": RightAndWrong}
 
 
 class Summary:
-    """The statistics of a callback: all that need no passes, and those that `extra` asks for."""
+    """The statistics of a callback: all that need no passes, faithfulness, and those that `extra` asks for."""
 
-    def __init__(self, extra: MetricSpec | Sequence[MetricSpec] | None) -> None:
-        self.statistics = {name: BY_NAME[name]() for name in FREE}
+    def __init__(self, extra: MetricSpec | Sequence[MetricSpec] | None, faithfulness: bool = True) -> None:
+        self.statistics = {name: BY_NAME[name]() for name in [metrics.Faithfulness.name] * faithfulness + FREE}
         self.groupings: list[tuple[str, type[Grouped]]] = []
         configured: set[str] = set()
         for spec in listed(extra):

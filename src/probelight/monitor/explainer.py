@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
+from probelight.core import trees
 from probelight.core.attribution import Attribution, Settings
 from probelight.core.config import CHOICES, Config, Forward, Target
 from probelight.core.layout import Kind
@@ -22,7 +23,8 @@ from probelight.inspection.call import Call, call_for
 from probelight.inspection.inputs import ImageList
 from probelight.isolation.context import isolated
 from probelight.methods.base import Method
-from probelight.methods.registry import MethodSpec, build_methods
+from probelight.methods.registry import MethodSpec, build_methods, further_defaults, method_for_mistakes
+from probelight.monitor.mistakes import explains_labels, maps_of_predictions
 
 if TYPE_CHECKING:  # torchmetrics takes a second to import, and `explain` does not need it
     from probelight.metrics.on_model import ModelStatistic
@@ -38,20 +40,25 @@ class Explanation:
     attributions: dict[str, Attribution]
     outcome: Outcome
     inputs: Tensor  # as the model got them; ids for text
+    of_predictions: dict[str, Attribution]  # one method's heatmaps for the predicted classes of the mistakes
 
     def cpu(self) -> Self:
-        attributions = {name: attribution.cpu() for name, attribution in self.attributions.items()}
-        return type(self)(attributions, self.outcome.cpu(), self.inputs.cpu())
+        moved: Self = trees.map_tensors(self, Tensor.cpu)
+        return moved
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         """Joins the explanations of several batches. A method that failed on any of them is left out."""
-        names = [name for name in parts[0].attributions if all(name in part.attributions for part in parts)]
         return cls(
-            {name: _joined([part.attributions[name] for part in parts]) for name in names},
+            _by_method([part.attributions for part in parts]),
             Outcome.concatenate([part.outcome for part in parts]),
             padded_cat([part.inputs for part in parts]),
+            _by_method([part.of_predictions for part in parts]),
         )
+
+
+def _by_method(parts: list[dict[str, Attribution]]) -> dict[str, Attribution]:
+    return {name: _joined([part[name] for part in parts]) for name in parts[0] if all(name in part for part in parts)}
 
 
 def _joined(parts: list[Attribution]) -> Attribution:
@@ -72,6 +79,8 @@ class Explainer:
     messages: Messages
     statistics: Sequence["ModelStatistic"] = ()
     settings: Settings | None = None
+    optional: bool = False
+    shows_mistakes: bool = False
 
     @classmethod
     def prepare(
@@ -89,14 +98,12 @@ class Explainer:
         """
         traced = TracedModel(call, config, messages)
         applicable = {}
-        for method in methods:
+        for method in [*methods, *further_defaults(traced)] if optional else methods:
             with guard(method.name):
                 try:
                     needs = method.needs(traced)
                 except NotApplicableError as error:
-                    if not optional:
-                        raise NotApplicableError(f"{method.name} cannot explain this model. {error}") from None
-                    messages.inform(f"{method.name} is left out. {error}")
+                    _leave_out(method, error, optional, messages)
                     continue
                 if doubt := method.doubt(traced):
                     messages.inform(f"{method.name} {'is left out' if optional else 'may mislead'}. {doubt}")
@@ -105,7 +112,9 @@ class Explainer:
                 applicable[method] = needs
                 if needs.layer is not None:
                     messages.inform(f"{method.name} uses layer {needs.layer.name}.")
-        return cls(traced.plan, applicable, config.seed, messages, settings=_settings(traced.plan, config))
+        return cls(
+            traced.plan, applicable, config.seed, messages, settings=_settings(traced.plan, config), optional=optional
+        )
 
     def run(
         self,
@@ -131,16 +140,18 @@ class Explainer:
     def _run(
         self, call: Call, positions: Sequence[int], background: Call | None, chunker: Chunker, guard: Guard
     ) -> Explanation:
-        call, all_needs = call.take(positions), self.methods.values()
+        call, all_needs = call.take(positions), list(self.methods.values())
         passes = Passes(call, self.plan, chunker, self.seed, self.messages, all_needs, positions, background).begin()
         attributions, input_name = {}, str(call.names_of(self.plan.feed.path)[0]) or None
         cache: dict[Any, Tensor] = {}
-        for method, needs in self.methods.items():
+        for method, needs in list(self.methods.items()):
             with guard(method.name):
                 try:
                     found = chunker.attempt(partial(method.attribute, passes, needs))
                 except NotApplicableError as error:
-                    raise NotApplicableError(f"{method.name} cannot explain this model. {error}") from None
+                    _leave_out(method, error, self.optional, self.messages)
+                    del self.methods[method]
+                    continue
                 found = replace(found, input=input_name, settings=self.settings)
                 attributions[method.name] = passes.heatmaps.completed(found, passes.shared.outcome)
             for statistic in self.statistics if method.name in attributions else ():
@@ -149,7 +160,19 @@ class Explainer:
                     measured = chunker.attempt(partial(statistic.measure, found, passes, again, cache))
                     attributions[method.name] = replace(found, measures=found.measures | measured)
         given, outcome = self.plan.feed.given(call), chunker.attempt(lambda: passes.shared).outcome
-        return Explanation(attributions, outcome, given.detach() if isinstance(given, Tensor) else passes.inputs)
+        inputs, of_predictions = given.detach() if isinstance(given, Tensor) else passes.inputs, {}
+        chosen = method_for_mistakes([method for method in self.methods if method.name in attributions])
+        if self.shows_mistakes and chosen is not None and explains_labels(passes):
+            with guard(f"{chosen.name} of the wrong predictions"):
+                work = partial(maps_of_predictions, chosen, self.methods[chosen], passes, attributions[chosen.name])
+                of_predictions[chosen.name] = chunker.attempt(work)
+        return Explanation(attributions, outcome, inputs, of_predictions)
+
+
+def _leave_out(method: Method, error: NotApplicableError, optional: bool, messages: Messages) -> None:
+    if not optional:
+        raise NotApplicableError(f"{method.name} cannot explain this model. {error}") from None
+    messages.inform(f"{method.name} is left out. {error}")
 
 
 def _settings(plan: Plan, config: Config) -> Settings:

@@ -3,15 +3,10 @@
 from collections.abc import Collection, Sequence
 
 from probelight.core.results.results import Results
+from probelight.output.descriptions import DESCRIPTIONS
 
-HOW_TO_READ = """How to read the panels
-- overview, heatmaps: what speaks for the class. Bright is more; for signed methods red is for and blue against. \
-Each map has its own scale. A red caption is a mistake.
-- timeline: the same samples over the epochs.
-- drift: the share of a map that moved since the last run. It falls as the model settles.
-- entropy, gini: how spread out, and how concentrated, the maps are. Neither is good or bad in itself.
-- completeness_error, sampling_error: how far to trust a sampled method. More samples lower them.
-- empty_fraction, nonfinite_fraction: maps that show nothing, and are left out of the other numbers."""
+FIRST = ("overview", "faithfulness", "drift", "timeline")
+HOW_TO_READ = "\n".join(["What to look at first", *(f"- {key}: {DESCRIPTIONS[key]}" for key in FIRST)])
 
 
 def about(information: Sequence[str], results: Collection[Results]) -> str:

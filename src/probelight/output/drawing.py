@@ -43,7 +43,7 @@ def _add_maps(
     record: Record, prefix: str, results: Results, samples: AnnotatedSamples, timelines: Timelines | None
 ) -> None:
     """Adds all that shows the attribution maps: sheets, timelines, histograms and the table of samples."""
-    sheets = Sheets(samples, results.attributions, str(record.moment))
+    sheets = Sheets(samples, results.attributions, str(record.moment), of_predictions=results.of_predictions)
     if timelines is not None:
         timelines.add(sheets, record.moment)
     pictures = {"overview": sheets.overview()} | _curves(results.attributions, sheets.when)

@@ -39,10 +39,14 @@ class Timelines:
 
     def pictures(self, sheets: Sheets, method: str) -> dict[str, Image.Image]:
         """A method's timeline, and for tables its chart of feature importance, by key."""
-        pictures = {f"{method}/timeline": self._tiles[method].picture(sheets, f"{method} over the training")}
+        pictures = {f"{method}/timeline": self._tiles[method].picture(sheets, method)}
         if method in self._importance:
             ticks, shares = zip(*self._importance[method].items, strict=True)
             pictures[f"{method}/importance"] = tables.importance_over_time(
-                f"{sheets.when}: {method}", ticks, torch.stack(shares), sheets.annotated.naming
+                f"{sheets.when}: {method}",
+                sheets.annotated.explained(),
+                ticks,
+                torch.stack(shares),
+                sheets.annotated.naming,
             )
         return pictures

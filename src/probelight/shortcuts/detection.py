@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from probelight.core.intervals import half_width
 from probelight.core.outcome import NO_LABEL, Outcome
 from probelight.execution.passes import Passes
 from probelight.isolation.randomness import private_generator
 from probelight.objectives.classification import Multiclass
-from probelight.shortcuts.intervals import half_width
 from probelight.shortcuts.places import Places
 from probelight.shortcuts.swapping import Intervention, Pairs, Suspect, pair_up
 from probelight.shortcuts.words import Words

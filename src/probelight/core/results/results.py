@@ -23,6 +23,7 @@ class Results:
 
     # The maps and what goes with them, by method.
     attributions: dict[str, Attribution] = field(default_factory=dict)
+    of_predictions: dict[str, Attribution] = field(default_factory=dict)  # one method's, to show beside mistakes
     samples: AnnotatedSamples | None = None
     table: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # statistics with a value for each sample
     cuts: dict[str, Tensor] = field(default_factory=dict)  # GrabCut's masks

@@ -38,6 +38,9 @@ class Layer:
     def name(self) -> str:
         return plain_name(self.path) + ".input" * self.at_input
 
+    def output_in(self, trace: Trace) -> ModuleOutput:
+        return next(x for x in trace.modules if (x.name, x.call) == (self.path, self.call))
+
     def edited(self, root: nn.Module, edit: Callable[[Tensor], Tensor]) -> RemovableHandle:
         """A context manager that passes the layer's output through `edit`, for one pass."""
         calls = count()
@@ -98,7 +101,7 @@ class LayerFinder:
         name = repr(layer) if isinstance(layer, str) else type(layer).__name__
         own = [(output, found) for output, found in self.candidates if output.module is module]
         for output, found in reversed(own):
-            if self._reaches_score(output, found):
+            if self.reaches_score(output, found):
                 return found
         shapes = [output.shape[1:] for output in self.trace.modules if output.module is module]
         if own:
@@ -135,9 +138,9 @@ class LayerFinder:
         """The layers that reach the score, last first. Pooled and one-channel maps go last: their input says more."""
         candidates = [pair for pair in reversed(self.candidates) if pair[0].edge.node in self.leading]
         candidates.sort(key=lambda pair: "Pool" in operation_name(pair[0].edge.node) or _channels(*pair) == 1)
-        return (pair for pair in candidates if self.dense or self._reaches_score(*pair))
+        return (pair for pair in candidates if self.dense or self.reaches_score(*pair))
 
-    def _reaches_score(self, output: ModuleOutput, layer: Layer) -> bool:
+    def reaches_score(self, output: ModuleOutput, layer: Layer) -> bool:
         """Whether the score depends on more than one or two of the layer's positions.
 
         It backpropagates NaN, which unlike a gradient also passes through zero weights, as in a new head.
@@ -161,7 +164,7 @@ class LayerFinder:
         """
         later = [pair for pair in self.candidates if pair[1].arrangement == layer.arrangement][-1]
         is_norm = names.is_norm_layer(output.module)
-        return is_norm and layer.arrangement.channels_last and not self._reaches_score(*later)
+        return is_norm and layer.arrangement.channels_last and not self.reaches_score(*later)
 
     def _end_of_encoder(self, candidates: list[tuple[ModuleOutput, Layer]]) -> Layer:
         """The widest block of a dense model. It has the most abstract features; the last layer is the prediction."""

@@ -23,6 +23,11 @@ class Arrangement:
     frames: int = 0  # the number of frames or tiles, if the model folds them into the batch
     frames_outer: bool = False  # they are folded as (frames, batch), not as (batch, frames)
 
+    @property
+    def cells(self) -> Shape:
+        """The grid of the feature maps, frames included."""
+        return (self.frames, *self.grid) if self.frames else self.grid
+
     def feature_maps(self, tensor: Tensor) -> Tensor:
         """A view of the layer's output as `(batch, channels, *grid)`."""
         if self.batch_second:
@@ -34,6 +39,19 @@ class Arrangement:
         if self.frames_outer:
             return torch.unflatten(tensor, 0, (self.frames, -1)).movedim(0, 2)
         return tensor.unflatten(0, (-1, self.frames)).movedim(1, 2) if self.frames else tensor
+
+    def by_sample(self, output: Tensor) -> Tensor:
+        """A view of the layer's whole output, class tokens included, with a row for each sample."""
+        output = output.transpose(0, 1) if self.batch_second else output
+        if self.frames_outer:
+            return torch.unflatten(output, 0, (self.frames, -1)).transpose(0, 1)
+        return torch.unflatten(output, 0, (-1, self.frames)) if self.frames else output
+
+    def as_output(self, rows: Tensor) -> Tensor:
+        """The inverse of `by_sample`."""
+        if self.frames:
+            rows = (rows.transpose(0, 1) if self.frames_outer else rows).flatten(0, 1)
+        return rows.transpose(0, 1) if self.batch_second else rows
 
     def by_frame(self, maps: Tensor) -> Tensor:
         """Flattens feature maps to `(batch x frames, channels, positions)`."""

@@ -81,7 +81,10 @@ def numbers_in(event: Event) -> list[Any]:
 
 
 def _resized(event: Event, args: Any, kwargs: Any, recorded: int, present: int) -> tuple[Any, Any]:
-    """The arguments with the one number exchanged that most likely stands for the batch. The check shows if it does."""
+    """The arguments for another batch size. The check shows if they are right.
+
+    A module's repeated lists get the new length. Of an operation's numbers, the likeliest to be the size is exchanged.
+    """
     if event.module is not None:
         resize = partial(_repeated_anew, recorded=recorded, present=present)
         return tuple(map(resize, args)), {name: resize(x) for name, x in kwargs.items()}

@@ -44,10 +44,11 @@ class Explanations(Analysis[RankMaps]):
         metrics: Sequence[MetricSpec] | MetricSpec | None = None,
         masks: RegionSpec | None = None,
         background: int = 16,
+        faithfulness: bool = True,
     ) -> None:
         self.methods, self._methods_are_default = build_methods(methods), methods is None
         self.background = require_count("background", background) * any(m.uses_background for m in self.methods)
-        self.summary, self.masks = Summary(metrics), loaded("masks", masks)
+        self.summary, self.masks = Summary(metrics, faithfulness), loaded("masks", masks)
 
     def check(self, model: nn.Module) -> None:
         for method in self.methods:
@@ -70,7 +71,7 @@ class Explanations(Analysis[RankMaps]):
         index = None if run.samples.index is None else [run.samples.index[row] for row in rows]
         found_at = None if index is None else torch.tensor(index)
         maps = {name: replace(found, index=found_at) for name, found in explanation.attributions.items()}
-        results = Results(attributions=maps)
+        results = Results(attributions=maps, of_predictions=explanation.of_predictions)
         if run.loop.ranks.rank == 0 and maps:
             mask, layout = next(iter(maps.values())).mask, run.state.plan.plan.layout
             naming = run.naming(run.state.plan.plan, explanation.outcome.label, index)
@@ -84,7 +85,7 @@ class Explanations(Analysis[RankMaps]):
     def _prepare(self, run: Run, probe: Call) -> Explainer:
         optional, guard = self._methods_are_default, run.faults.guard
         explainer = Explainer.prepare(probe, self.methods, run.config, run.messages, optional, guard)
-        return replace(explainer, statistics=self.summary.on_model)
+        return replace(explainer, statistics=self.summary.on_model, shows_mistakes=not run.config.private)
 
     def _background(self, run: Run, call: Call) -> Call | None:
         size = run.samples.size

@@ -50,6 +50,14 @@ class Entry:
         keys = [key for key in self._saved["layers"] if key.rpartition("/")[0] == probe]
         return {key.rpartition("/")[2]: self._attribution(key, None) for key in keys}
 
+    def of_predictions(self, probe: str) -> dict[str, Attribution]:
+        """One method's heatmaps for the predicted classes of a probe's mistakes. The first release saved none."""
+        maps = self.heatmaps(probe)
+        return {
+            method: Attribution.of_evidence(evidence, signed=maps[method].signed_heatmap is not None)
+            for method, evidence in self._under(f"predicted:{probe}:").items()
+        }
+
     def inputs_file(self, probe: str) -> str | None:
         """The name of the file with a probe's inputs, or None without that probe. Equal inputs have equal names."""
         return str(self._saved["probes"][probe]["inputs"]["file"]) if probe in self.probes else None

@@ -211,6 +211,8 @@ def _small_tensors(by_probe: Mapping[str, Results]) -> dict[str, Tensor]:
         if found.samples is not None
         for (field,), x in trees.tensors(found.samples.outcome).items()
     }
+    for name, results in by_probe.items():
+        small |= {f"predicted:{name}:{method}": x.evidence for method, x in results.of_predictions.items()}
     for key, found in attributions_in(by_probe).items():
         derived = {"values"} | ({"heatmap"} if found.signed_heatmap is not None else set())
         small |= {

@@ -15,7 +15,7 @@ Colour = tuple[int, int, int]
 PAPER: Colour = (255, 255, 255)
 INK: Colour = (32, 33, 36)
 FAINT: Colour = (105, 110, 118)
-CARD: Colour = (238, 240, 243)
+CARD: Colour = (222, 226, 232)
 MISTAKE: Colour = (190, 28, 38)
 
 CLIPPED = 0.005  # the share of a map that may lie above its scale, so that a few outliers do not hide the rest

@@ -6,7 +6,8 @@ from PIL import Image
 from torch import Tensor
 
 from probelight.output.pictures import lettering
-from probelight.output.pictures.colours import FAINT, PAPER
+from probelight.output.pictures.colours import PAPER
+from probelight.output.pictures.legends import Legend
 from probelight.output.pictures.tiles.images import as_pixels, fitted
 
 
@@ -16,34 +17,29 @@ def tiles_of(images: Tensor, side: int) -> list[Image.Image]:
 
 
 def mosaic(
-    title: str, subtitle: str, rows: Sequence[tuple[str, Sequence[Image.Image]]], headings: Sequence[str] = ()
+    legend: Legend, rows: Sequence[tuple[str, Sequence[Image.Image]]], headings: Sequence[str] = ()
 ) -> Image.Image:
-    """A titled grid of tiles. Each of `rows` is a name and its tiles, and `headings` name the columns."""
+    """A grid of tiles. Each of `rows` is a name and its tiles, and `headings` name the columns."""
     width = max(tile.width for _, tiles in rows for tile in tiles) + 3
     height = max(tile.height for _, tiles in rows for tile in tiles) + 3
-    left = 8 + min(int(max(lettering.length(name) for name, _ in rows)), 170) + 6
-    top = 58 + 20 * bool(headings)
-    least = int(max(lettering.length(title, 20), lettering.length(subtitle))) + 16
-    size = (max(left + width * max(len(tiles) for _, tiles in rows) + 5, min(least, 900)), top + height * len(rows) + 5)
-    image = Image.new("RGB", size, PAPER)
-    lettering.write(image, (8, 4), title, image.width - 12, size=20)
-    lettering.write(image, (8, 32), subtitle, image.width - 12, FAINT)
+    left, top = 8 + min(int(max(lettering.length(name) for name, _ in rows)), 170) + 6, 20 * bool(headings)
+    image = Image.new(
+        "RGB", (left + width * max(len(tiles) for _, tiles in rows) + 5, top + height * len(rows) + 5), PAPER
+    )
     for column, heading in enumerate(headings):
-        lettering.write(image, (left + column * width, top - 20), heading, width - 3)
+        lettering.write(image, (left + column * width, 0), heading, width - 3)
     for row, (name, tiles) in enumerate(rows):
         lettering.write(image, (8, top + row * height + height // 2 - 10), name, left - 12)
         for column, tile in enumerate(tiles):
             image.paste(tile, (left + column * width, top + row * height))
-    return image
+    return legend.above(image)
 
 
-def gallery(
-    title: str, subtitle: str, names: Sequence[str], tiles: Sequence[Image.Image], across: int = 5
-) -> Image.Image:
-    """A titled grid of tiles, each with its name under it."""
+def gallery(legend: Legend, names: Sequence[str], tiles: Sequence[Image.Image], across: int = 5) -> Image.Image:
+    """A grid of tiles, each with its name under it."""
     cards = []
     for name, tile in zip(names, tiles, strict=True):
         cards.append(Image.new("RGB", (tile.width, tile.height + lettering.LINE + 4), PAPER))
         cards[-1].paste(tile)
         lettering.write(cards[-1], (0, tile.height), name, tile.width)
-    return mosaic(title, subtitle, [("", cards[start : start + across]) for start in range(0, len(cards), across)])
+    return mosaic(legend, [("", cards[start : start + across]) for start in range(0, len(cards), across)])

@@ -18,6 +18,7 @@ from probelight.core.results.panels import (
 )
 from probelight.output.pictures.charts import embedding_map
 from probelight.output.pictures.colours import colourise, scaled
+from probelight.output.pictures.legends import Legend
 from probelight.output.pictures.mosaics import gallery, mosaic, tiles_of
 from probelight.output.pictures.sheets import Sheets
 from probelight.output.pictures.tiles.images import fitted, natural_images
@@ -47,18 +48,22 @@ def _filters(panel: FilterPanel, when: str) -> Image.Image:
     tiles = tiles_of(0.5 + (weights / weights.abs().amax((1, 2, 3), keepdim=True)).nan_to_num(0) / 2, 63)
     across = max(math.ceil(math.sqrt(len(tiles))), min(len(tiles), 8))
     rows = [(str(start), tiles[start : start + across]) for start in range(0, len(tiles), across)]
-    return mosaic(f"{when}: filters of {panel.layer}", "Grey is zero. Each filter has its own scale.", rows)
+    return mosaic(Legend(f"{when}: filters of {panel.layer}", "Grey is zero. Each filter has its own scale."), rows)
 
 
 def _feature_maps(panel: FeatureMapPanel, when: str) -> Image.Image:
     levels = scaled(fitted(panel.maps, SIDE).transpose(0, 1)).transpose(0, 1)
-    inputs, maps = tiles_of(natural_images(panel.samples), SIDE), colourise(levels, bool((panel.maps < 0).any()))
+    signed = bool((panel.maps < 0).any())
+    inputs, maps = tiles_of(natural_images(panel.samples), SIDE), colourise(levels, signed)
     rows = [
         (panel.samples.caption(row).label, [image, *map(Image.fromarray, colours)])
         for row, (image, colours) in enumerate(zip(inputs, maps, strict=True))
     ]
     headings = ["input", *(f"unit {unit}" for unit in panel.units)]
-    return mosaic(f"{when}: feature maps of {panel.layer}", "Each unit has its own scale.", rows, headings)
+    colours = "Red is positive and blue negative." if signed else "Brighter is more active."
+    return mosaic(
+        Legend(f"{when}: feature maps of {panel.layer}", f"{colours} Each unit has its own scale."), rows, headings
+    )
 
 
 def _patches(panel: PatchPanel, when: str) -> Image.Image:
@@ -71,13 +76,13 @@ def _patches(panel: PatchPanel, when: str) -> Image.Image:
         ]
         tiles = tiles_of(torch.stack(crops) * (not peaks.dead), SIDE)
         rows.append((f"unit {peaks.unit}{' (dead)' * peaks.dead}", tiles))
-    return mosaic(f"{when}: what excites {panel.layer}", "The strongest first, one from a sample.", rows)
+    return mosaic(Legend(f"{when}: what excites {panel.layer}", "The strongest first, one from a sample."), rows)
 
 
 def _preferred_inputs(panel: PreferredInputPanel, when: str) -> Image.Image:
     images = _grey_or_rgb(panel.images)
     tiles = tiles_of(0.5 + images / (6 * images.std((1, 2, 3), keepdim=True)), 168)
-    return gallery(f"{when}: preferred inputs", "Grey is zero.", panel.names, tiles)
+    return gallery(Legend(f"{when}: preferred inputs", "Grey is zero."), panel.names, tiles)
 
 
 def _embedding(panel: EmbeddingPanel, when: str) -> Image.Image:

@@ -3,6 +3,8 @@
 from PIL import Image
 
 from probelight.core.rows import spaced
+from probelight.output.pictures.colours import is_signed
+from probelight.output.pictures.legends import Legend
 from probelight.output.pictures.mosaics import mosaic
 from probelight.output.pictures.sheets import Sheets
 from probelight.output.pictures.thinning import Thinned
@@ -21,12 +23,13 @@ class Timeline:
     def add(self, tick: str, sheets: Sheets, method: str) -> None:
         self.runs.append((tick, self._some(sheets.maps[method])))
 
-    def picture(self, sheets: Sheets, title: str) -> Image.Image:
+    def picture(self, sheets: Sheets, method: str) -> Image.Image:
         inputs = [("input", self._some(sheets.inputs))] if sheets.inputs and self._small else []
         headings, columns = zip(*inputs, *self.runs.items, strict=True)
         names = [sheets.captions[row].label for row in self._rows(len(sheets.captions))]
         rows = list(zip(names, zip(*columns, strict=True), strict=True))
-        return mosaic(title, "Each column is an epoch. Each map has its own scale.", rows, headings)
+        subtitle, signed = f"{sheets.explains} Each column is an epoch.", is_signed(sheets.attributions[method])
+        return mosaic(Legend(f"{method} over the training", subtitle, [signed]), rows, headings)
 
     def _rows(self, count: int) -> list[int]:
         return spaced(count, SAMPLES if self._small else WIDE_SAMPLES)

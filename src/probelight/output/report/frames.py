@@ -47,10 +47,10 @@ class Frames:
         file, last = entry.inputs_file(name), self._last.get(name)
         annotated, maps = entry.annotated(name, last[1] if last and last[0] == file else None), entry.heatmaps(name)
         self._last[name] = (file, annotated.inputs)
-        sheets = Sheets(annotated, maps, "")
+        sheets = Sheets(annotated, maps, "", of_predictions=entry.of_predictions(name))
         # A volume shows other slices at each run.
         key = f"{file}-{len(self.inputs)}" if annotated.layout.kind == "volume" else str(file)
-        budget /= len(maps) + (key not in self.inputs)
+        budget /= len(maps) + len(sheets.maps_of_mistakes) + (key not in self.inputs)
         if sheets.inputs and key not in self.inputs:
             self.inputs[key] = _sprite(sheets.inputs, budget)
         columns = sheets.annotated.columns()
@@ -61,9 +61,11 @@ class Frames:
             "captions": [asdict(caption) for caption in sheets.captions],
             "classes": [one for one in classes if isinstance(one, str)],
             "maps": {
-                method: _sprite(tiles, budget) | {"signed": is_signed(maps[method])}
+                method: _sprite(tiles, budget) | {"signed": is_signed(maps[method]), "trust": sheets.trust[method]}
                 for method, tiles in sheets.maps.items()
             },
+            "mapsOfMistakes": {method: _sprite(tiles, budget) for method, tiles in sheets.maps_of_mistakes.items()},
+            "explains": sheets.explains,
         }
 
 

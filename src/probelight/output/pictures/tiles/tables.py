@@ -11,15 +11,16 @@ from probelight.core.results.annotated import AnnotatedSamples
 from probelight.core.results.naming import Naming
 from probelight.output.pictures import lettering
 from probelight.output.pictures.colours import FAINT, PAPER, colourise, is_signed, scaled
+from probelight.output.pictures.legends import Legend
 
-NAMES, VALUES, BARS = 180, 56, 104  # widths of the three columns
+NAMES, VALUES, NUMBERS, BARS = 170, 66, 66, 84  # widths of the columns
 LINE = 20
 MOST_PER_SAMPLE = 6
 MOST_OVER_TIME = 20
 
 
 class TableTiles:
-    """Draws each sample's strongest features, with their names, values and bars."""
+    """Draws each sample's strongest features, with their values, and their attributions as numbers and bars."""
 
     def __init__(self, annotated: AnnotatedSamples) -> None:
         self.rows = annotated.layout.channels_first(annotated.inputs).float().mean(1).tolist()
@@ -34,15 +35,20 @@ class TableTiles:
         ranked = levels.abs().topk(min(MOST_PER_SAMPLE, levels.shape[1])).indices.tolist()
         # A bar's length shows its size, so its colour need only show the sign.
         colours = colourise(levels.sign() * 0.7 if signed else levels * 0.8, signed).tolist()
-        zero, reach = (NAMES + VALUES + BARS // 2, BARS // 2 - 4) if signed else (NAMES + VALUES, BARS - 8)
+        bars = NAMES + VALUES + NUMBERS
+        zero, reach = (bars + BARS // 2, BARS // 2 - 4) if signed else (bars, BARS - 8)
         tiles = []
         for row, features in enumerate(ranked):
-            tile = Image.new("RGB", (NAMES + VALUES + BARS, len(features) * LINE + 4), PAPER)
-            tile.paste(FAINT, (zero - 1, 0, zero, tile.height - 4))
-            for line, feature in enumerate(features):
+            tile = Image.new("RGB", (bars + BARS, (len(features) + 1) * LINE + 4), PAPER)
+            tile.paste(FAINT, (zero - 1, LINE, zero, tile.height - 4))
+            for left, heading in ((2, "feature"), (NAMES, "value"), (NAMES + VALUES, "attribution")):
+                lettering.write(tile, (left, 2), heading, NAMES, FAINT, 12)
+            for line, feature in enumerate(features, start=1):
                 top, end = line * LINE, zero + round(reach * float(levels[row, feature]))
                 lettering.write(tile, (2, top), self.names[feature], NAMES - 6, size=13)
-                lettering.write(tile, (NAMES, top), f"{self.rows[row][feature]:.3g}", VALUES - 2, FAINT, 12)
+                lettering.write(tile, (NAMES, top), f"{self.rows[row][feature]:.3g}", VALUES - 2, size=12)
+                number = f"{float(values[row, feature]):{'+' * signed}.2g}"
+                lettering.write(tile, (NAMES + VALUES, top), number, NUMBERS - 2, size=12)
                 tile.paste(tuple(colours[row][feature]), (min(zero, end), top + 2, max(zero, end), top + LINE - 3))
             tiles.append(tile)
         return tiles
@@ -54,14 +60,14 @@ def importance(heatmap: Tensor) -> Tensor:
     return (mean / mean.sum()).nan_to_num(0)
 
 
-def importance_over_time(title: str, moments: Sequence[str], shares: Tensor, naming: Naming) -> Image.Image:
+def importance_over_time(
+    title: str, explained: str, moments: Sequence[str], shares: Tensor, naming: Naming
+) -> Image.Image:
     """A table of the features' `shares`, given as `(runs, features)`. Its rows are ranked by the latest run."""
     names = naming.columns(shares.shape[1])
     ranked = shares[-1].topk(min(MOST_OVER_TIME, shares.shape[1])).indices
-    left, top, cell, line = 250, 84, max(480 // len(shares), 56), 24
+    left, top, cell, line = 250, 24, max(480 // len(shares), 56), 24
     image = Image.new("RGB", (left + cell * len(shares) + 8, top + line * len(ranked) + 8), PAPER)
-    lettering.write(image, (8, 4), title, image.width - 16, size=20)
-    lettering.write(image, (8, 32), "Each feature's share of the attribution, by epoch.", image.width - 16, FAINT, 16)
     colours = colourise(scaled(shares[None])[0], signed=False).tolist()
     for run, moment in enumerate(moments):
         lettering.write(image, (left + run * cell + 2, top - 22), moment, cell - 2)
@@ -75,4 +81,4 @@ def importance_over_time(title: str, moments: Sequence[str], shares: Tensor, nam
                 f"{share:.0%}",
                 colours[run][feature],
             )
-    return image
+    return Legend(title, f"Each feature's share of the attribution for {explained}, by epoch.", [False]).above(image)

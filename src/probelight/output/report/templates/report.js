@@ -27,16 +27,26 @@ function frameOf(run, place) {
   return run.frames.findLast(notLater) ?? run.frames[0];
 }
 
+// A probe's columns of maps. The map of a wrong prediction stands beside the label's.
+function columnsOf(probe) {
+  return Object.entries(probe?.maps ?? {}).flatMap(([name, sprite]) => {
+    const ofMistakes = probe.mapsOfMistakes[name];
+    const second = ofMistakes ? [{ name, sprite: ofMistakes, notes: ["for the prediction"], mistakesOnly: true }] : [];
+    return [{ name, sprite, notes: sprite.trust }, ...second];
+  });
+}
+
 function draw() {
   const place = Number($("epoch").value), now = longest.frames[place];
   const frames = runs.map((run) => frameOf(run, place));
   const probes = frames.map((frame) => frame.probes[$("probe").value]);
   const same = probes.every((probe) => probe?.samples === probes[0]?.samples);
   const sheet = new CSSStyleSheet(), table = $("samples");
-  const widths = probes.flatMap((probe) => Object.values(probe?.maps ?? {}).map((sprite) => sprite.width));
+  const widths = probes.flatMap(columnsOf).map((column) => column.sprite.width);
   const room = innerWidth - 60 - 160 * runs.length;
   const scale = Math.max(0.7, Math.min(1, room / (widths.reduce((a, b) => a + b + 5, 0) + (same ? 1 : 2) * (widths[0] ?? 0))));
   $("when").textContent = now.when;
+  $("explains").textContent = [...new Set(probes.map((probe) => probe?.explains))].join(" ");
   $("differ").hidden = same;
   table.replaceChildren();
   const titles = add(table, "tr"), headings = add(table, "tr");
@@ -44,17 +54,23 @@ function draw() {
     if (!probe) return () => {};
     const input = probe.inputs && spriteClass(sheet, inputs[probe.inputs], scale);
     const showsInput = input && (side === 0 || !same);
-    const maps = Object.values(probe.maps).map((sprite) => spriteClass(sheet, sprite, scale));
-    const names = ["label → prediction", ...(showsInput ? ["input"] : []), ...Object.keys(probe.maps)];
+    const maps = columnsOf(probe).map((column) => ({ ...column, paint: spriteClass(sheet, column.sprite, scale) }));
+    const names = [{ name: "label → prediction" }, ...(showsInput ? [{ name: "input" }] : []), ...maps];
     if (runs.length > 1) add(titles, "th", { colSpan: names.length, className: `run${side}`, textContent: `${runs[side].name}: ${frames[side].when}` });
-    for (const name of names) add(headings, "th", { textContent: name });
+    for (const { name, notes = [] } of names) {
+      const heading = add(headings, "th", { textContent: name });
+      for (const note of notes) add(heading, "small", { textContent: note });
+    }
     return (row, sample) => {
       const caption = probe.captions[sample];
       if (!caption) return add(row, "td", { colSpan: names.length });
       const prediction = caption.prediction && `\n${caption.mistaken ? "✗" : "→"} ${caption.prediction} ${caption.confidence}`;
       add(row, "td", { className: caption.mistaken ? "caption mistake" : "caption", textContent: caption.label + prediction });
       if (showsInput) input(add(row, "td"), sample);
-      for (const map of maps) map(input ? input(add(row, "td"), sample) : add(row, "td"), sample);
+      for (const map of maps) {
+        const cell = add(row, "td");
+        if (caption.mistaken || !map.mistakesOnly) map.paint(input ? input(cell, sample) : cell, sample);
+      }
     };
   });
   const wanted = (sample) => (probe) => probe?.captions[sample] &&

@@ -4,7 +4,7 @@ from scipy import stats
 from torch.utils.data import TensorDataset
 
 from probelight import ShortcutDetector
-from probelight.shortcuts.intervals import critical_t
+from probelight.core.intervals import critical_t
 from probelight.shortcuts.swapping import Intervention
 from tests.monitor.test_faults import warned
 from tests.shortcuts.test_shortcuts import LABELS, SIGNS, Fixed, score_of
