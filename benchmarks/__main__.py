@@ -19,7 +19,9 @@ BENCHMARKS = [
     "statistics",
     "other_callbacks",
     "models",
-    "training",
+    "release",
+    "explainer",
+    "cost",
     "ranks",
     "report",
 ]

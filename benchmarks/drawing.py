@@ -14,7 +14,7 @@ from probelight.core.results.annotated import AnnotatedSamples
 from probelight.core.results.moment import Moment
 from probelight.core.results.naming import Naming, Normalisation
 from probelight.methods import GradientSHAP
-from probelight.output.loggers.tensorboard import write_tensorboard
+from probelight.output.loggers.tensorboard import write_media
 from probelight.output.pictures.sheets import Sheets
 from probelight.output.record import Picture, Record
 from tests.support.photos import MEAN, STD
@@ -36,7 +36,7 @@ def main(device):
 
         def ours():
             sheets = Sheets(annotated, maps, "Epoch 1")
-            write_tensorboard(
+            write_media(
                 logger,
                 Record(
                     Moment("fit", 0, 0), pictures={name: Picture(sheets.heatmaps(name), photo=True) for name in maps}

@@ -4,9 +4,11 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import wraps
 from itertools import chain
 from pathlib import Path
 
+import lightning.pytorch as pl
 import numpy as np
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -33,20 +35,40 @@ def medians(contenders, repeats=5, warm_up=True):
     return {name: statistics.median(times[warm_up:]) for name, times in seconds.items()}
 
 
-def run_seconds(callback, model, inputs, labels):
-    """A callback's run in a training, from taking its samples to writing to TensorBoard: the faster of two."""
-    module, data = Classifier(model), DataLoader(TensorDataset(inputs.cpu(), labels.cpu()))
-    seconds, run = [], callback.run
-    module.training_step, module.configure_optimizers = lambda *_: None, lambda: None
-    callback.run = lambda *args: seconds.append(timed(lambda: run(*args))[1])
-    limits = {"limit_train_batches": 1, "limit_val_batches": 1, "max_epochs": 2}
+def timing_hooks(callback):
+    """A list that gets the seconds which the callback's hooks hold the training thread up, one for each validation."""
+    seconds = []
+
+    def timing(hook):
+        @wraps(hook)
+        def timed_hook(running, *args, **kwargs):
+            if hook.__name__ == "on_validation_start" and not running.sanity_checking:
+                seconds.append(0.0)
+            started = time.perf_counter()
+            hook(running, *args, **kwargs)
+            if seconds:
+                seconds[-1] += time.perf_counter() - started
+
+        return timed_hook
+
+    for name in dir(pl.Callback):
+        if name.startswith(("on_validation", "on_train_batch", "on_train_epoch")):
+            setattr(callback, name, timing(getattr(callback, name)))
+    return seconds
+
+
+def run_seconds(callback, model, inputs, labels, runs=2, pause=0.5):
+    """The training thread's time for a callback's run, with TensorBoard: the median, with `pause` for an epoch."""
+    module, data = Classifier(model), DataLoader(TensorDataset(inputs.cpu(), labels.cpu()), 4)
+    module.training_step, module.configure_optimizers = lambda *_: time.sleep(pause), lambda: None
+    seconds, limits = timing_hooks(callback), {"limit_train_batches": 1, "limit_val_batches": 3, "max_epochs": runs}
     with tempfile.TemporaryDirectory() as folder:
         running = trainer(
             callback, logger=TensorBoardLogger(folder), accelerator=inputs.device.type, devices=1, **limits
         )
         running.fit(module, data, data)
     model.eval().to(inputs.device)
-    return min(seconds[1:])
+    return statistics.median_low(seconds)
 
 
 def peak_megabytes(prepare, device, *arguments):

@@ -1,14 +1,19 @@
 """What only a CUDA device can show. Bit-identity on one is in test_training_untouched.py."""
 
+import copy
+import gc
+import warnings
+
 import pytest
+import timm
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from probelight import ExplanationMonitor, ProbelightWarning, explain
+from probelight import Explainer, ExplanationMonitor, ProbelightWarning, explain
 from probelight.methods import GradientSHAP
 from tests.support.identity import all_callbacks, assert_maps_were_made, differences, outcome
-from tests.support.training import Classifier, Images, gradient, loader, small_cnn, validate
+from tests.support.training import Classifier, Images, fit, gradient, loader, small_cnn, validate
 
 pytestmark = pytest.mark.gpu
 
@@ -73,3 +78,36 @@ def test_inductor():
     callbacks = all_callbacks()
     assert differences(outcome(compiled, **CUDA), outcome(compiled, callbacks, **CUDA)) == []
     assert_maps_were_made(callbacks[0])
+
+
+def test_saliency_is_not_rounded_to_tf32():
+    model, images = timm.create_model("resnet18").eval(), torch.rand(2, 3, 96, 96)
+    expected = gradient(copy.deepcopy(model).double(), images.double(), 1)
+    found = explain(model.cuda(), images, "saliency", target=1)["saliency"].values.cpu()
+    assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("method", ["gradcam", "saliency", "shap", "occlusion", "kernel_shap", "lime"])
+def test_a_kept_explainer_waits_at_most_once(method):
+    explainer, images = Explainer(small_cnn().cuda(), method), torch.rand(4, 3, 72, 72, device="cuda")
+    classes = torch.arange(4, device="cuda")
+    explainer(images, target=classes)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            explainer(images, target=classes)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) <= 1
+
+
+def test_the_peak_memory_is_trainings_own():
+    data, peaks = loader(Images(128, (3, 224, 224)), 64), []
+    for callbacks in ([], [ExplanationMonitor(on_error="raise")]):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        fit(*callbacks, model=Classifier(timm.create_model("resnet18")), train=data, val=data, max_epochs=2, **CUDA)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[1] <= 1.02 * peaks[0]

@@ -8,11 +8,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 from probelight import ProbelightError, RepresentationMonitor, explain
 from probelight.methods import Occlusion
 from probelight.metrics import GrabCut
-from tests.support.training import Images, fit, loader, small_cnn
+from tests.support.training import Classifier, Images, fit, loader, small_cnn
 
 ROOT = Path(__file__).parent.parent
 
@@ -79,8 +80,12 @@ def test_importing_loads_nothing_heavy_beyond_lightning():
             "scikit-image",
         ),
         (
-            "sklearn.pipeline",
-            lambda: fit(RepresentationMonitor(views=["linear_probe"]), val=loader(Images(64))),
+            "sklearn.tree",
+            lambda: fit(
+                RepresentationMonitor(views=["proxy_tree"]),
+                model=Classifier(nn.Linear(5, 4)),
+                val=loader(Images(64, [5])),
+            ),
             "scikit-learn",
         ),
     ],

@@ -18,8 +18,17 @@ TUNED_ON = [
     "efficientnet_b0.ra_in1k",
     "mobilenetv3_large_100.ra_in1k",
     "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "resnet50.a1_in1k",
+    "densenet121.ra_in1k",
 ]
-HELD_OUT = ["resnet50.a1_in1k", "densenet121.ra_in1k", "convnext_tiny.fb_in1k", "swin_tiny_patch4_window7_224.ms_in1k"]
+HELD_OUT = [
+    "resnet34.a1_in1k",
+    "resnext50_32x4d.a1h_in1k",
+    "mobilenetv2_100.ra_in1k",
+    "convnext_tiny.fb_in1k",
+    "deit_small_patch16_224.fb_in1k",
+    "swin_tiny_patch4_window7_224.ms_in1k",
+]
 PHOTOS, BASELINES = 24, 16
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from probelight.core.attribution import Attribution
 from probelight.core.messages import ProbelightError, ProbelightWarning
 from probelight.data.probe import Probe
-from probelight.monitor.explainer import explain
+from probelight.monitor.explainer import Explainer, explain
 from probelight.output.history.reading import load_history
 from probelight.shortcuts.finding import Finding
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Attribution",
+    "Explainer",
     "ExplanationMonitor",
     "Finding",
     "Probe",

@@ -155,7 +155,7 @@ def test_a_mistyped_layer_gets_its_near_matches():
         ("resnet18", 224, "layer3.0"),
         ("resnet18", 96, "layer2.0"),
         ("resnet18", 64, None),
-        ("vit_tiny_patch16_224", 224, "blocks.7"),
+        ("vit_tiny_patch16_224", 224, "blocks.8"),
     ],
 )
 def test_the_default_layer(name, side, layer):
@@ -188,7 +188,7 @@ def test_frames_that_are_folded_into_the_batch_keep_their_places():
 def test_a_callback_compares_with_the_activations_of_its_background_whatever_the_chunks():
     module, data = Classifier(nn.Sequential(front(), back())), Images(4, IMAGES.shape[1:])
     maps = [
-        validate(ExplanationMonitor(GradientSHAP(200), 3, chunk_size=size), module, loader(data))["shap"]
+        validate(ExplanationMonitor(GradientSHAP(200, layer="net.0"), 3, chunk_size=size), module, loader(data))["shap"]
         for size in (7, None)
     ]
     assert_close(maps[0].values, maps[1].values)

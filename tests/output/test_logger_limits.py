@@ -16,7 +16,7 @@ from probelight import ExplanationMonitor, RepresentationMonitor
 from probelight.core.results.moment import Moment
 from probelight.methods import Saliency
 from probelight.output.folders import Folder
-from probelight.output.loggers.wandb import write_wandb
+from probelight.output.loggers.wandb import write_numbers
 from probelight.output.record import Record
 from tests.monitor.test_faults import warned
 from tests.support.logs import pixels, read_wandb, wandb_file, wandb_records
@@ -53,7 +53,7 @@ def test_wandb_pictures_outlive_our_temporary_files(tmp_path):
 
 
 def test_wandb_is_not_asked_to_hold_alerts_back(tmp_path):
-    write_wandb(WandbLogger(save_dir=tmp_path, offline=True), Record(Moment("fit", 0, 0), alerts=[("title", "text")]))
+    write_numbers(WandbLogger(save_dir=tmp_path, offline=True), Record(Moment("fit", 0, 0), alerts=[("title", "text")]))
     wandb.finish()
     assert [record.alert.wait_duration for record in wandb_records(tmp_path) if record.HasField("alert")] == [1]
 

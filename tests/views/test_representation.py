@@ -7,12 +7,16 @@ import wandb
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from sklearn.datasets import load_wine
 from sklearn.decomposition import PCA
+from sklearn.linear_model import RidgeClassifierCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 
 from probelight import ProbelightError, RepresentationMonitor
 from probelight.views import ClassImages, Concepts, EmbeddingMap, TopPatches, UnitImages
+from probelight.views.linear_probe import PENALTIES, ridge_predictions
 from probelight.views.similarity import cka
 from tests.monitor.test_faults import warned
 from tests.support.architectures import ready
@@ -196,3 +200,11 @@ def test_the_embedding_is_what_the_head_reads_however_it_is_pooled():
     assert "net.head.input/dead_fraction" in logged(RepresentationMonitor(also=[view]), net, data)
     expected = PCA(2).fit_transform(net.body(data.images).amax((2, 3)).detach().double())
     assert_close(torch.pdist(view.points), torch.pdist(torch.tensor(expected)), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("width", [5, 200])
+def test_the_ridge_classifier_is_scikit_learns(width):
+    classes = torch.arange(160) % 3
+    inputs = (torch.randn(160, width) + 0.4 * torch.randn(3, width)[classes]).double() * torch.arange(width)
+    reference = make_pipeline(StandardScaler(), RidgeClassifierCV(PENALTIES)).fit(inputs[:80], classes[:80])
+    assert ridge_predictions(inputs[:80], classes[:80], 3, inputs[80:]).tolist() == list(reference.predict(inputs[80:]))

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from probelight.core import trees
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,13 @@ class Rows:
         return self.apply(lambda tensor: select(tensor, rows) if isinstance(rows, list) else tensor[rows])
 
     def cpu(self) -> Self:
-        return self.apply(Tensor.cpu)
+        return on_host(self)
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         """Joins the parts' tensors, padded to one size. Other fields come from the first part."""
+        if len(parts) == 1:
+            return parts[0]
         each = [trees.tensors(vars(part)) for part in parts]
         joined = {path: padded_cat([tensors[path] for tensors in each]) for path in each[0]}
         return replace(parts[0], **trees.substitute(vars(parts[0]), joined))
@@ -39,7 +43,24 @@ def indices(rows: Sequence[int], device: torch.device) -> Tensor:
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """The tensor on `device`. Only a copy to CUDA is not waited for: elsewhere it could be read before it has ended."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type == "cuda")
+
+
+def on_host(tree: T) -> T:
+    """The tree with its tensors on the CPU. From CUDA, all copies are queued and then waited for once."""
+    devices = {tensor.device for tensor in trees.tensors(tree).values() if not tensor.is_cpu}
+    if not devices:
+        return tree
+    moved: T = trees.map_tensors(tree, lambda tensor: tensor.to("cpu", non_blocking=tensor.is_cuda))
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+    return moved
+
+
+def sent_like(tensor: Tensor, other: Tensor) -> Tensor:
+    """The tensor with the other's type and device."""
+    return sent(tensor.to(other.dtype), other.device)
 
 
 def select(tensor: Tensor, rows: Sequence[int]) -> Tensor:
@@ -49,6 +70,11 @@ def select(tensor: Tensor, rows: Sequence[int]) -> Tensor:
 def widened(tensor: Tensor) -> Tensor:
     """The tensor in at least float32, because sums and statistics in half precision are too coarse."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def widest(tensor: Tensor) -> Tensor:
+    """The tensor in float64. Apple's MPS has none, so from there it goes to the CPU."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
 
 
 def spaced(size: int, most: int) -> list[int]:

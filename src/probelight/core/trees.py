@@ -3,15 +3,19 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from types import NoneType
 from typing import Any
 
 from torch import Tensor, nn
 
 Path = tuple[Hashable, ...]
+_LEAVES = {Tensor, NoneType, bool, int, float, str}
 
 
 def children(node: Any) -> dict[Any, Any]:
     """The members of a container by key, position or attribute name. Empty for anything else."""
+    if type(node) in _LEAVES:  # the commonest case, ahead of the slow tests
+        return {}
     if isinstance(node, Mapping):
         return dict(node)
     if isinstance(node, list | tuple):
@@ -33,7 +37,9 @@ def leaves(tree: Any, stop: Callable[[Any], bool] = lambda _: False, path: Path 
 
 
 def tensors(tree: Any) -> dict[Path, Tensor]:
-    return {path: leaf for path, leaf in leaves(tree) if isinstance(leaf, Tensor)}
+    if isinstance(tree, Tensor):
+        return {(): tree}
+    return {(key, *path): x for key, member in children(tree).items() for path, x in tensors(member).items()}
 
 
 def member(tree: Any, path: Path) -> Any:
@@ -56,7 +62,17 @@ def substitute(tree: Any, values: Mapping[Path, Any]) -> Any:
 
 
 def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    return substitute(tree, {path: function(tensor) for path, tensor in tensors(tree).items()})
+    """The tree with each tensor replaced. The containers that hold any are new."""
+    return _mapped(tree, function)[0]
+
+
+def _mapped(node: Any, function: Callable[[Tensor], Tensor]) -> tuple[Any, bool]:
+    if isinstance(node, Tensor):
+        return function(node), True
+    members = {key: _mapped(member, function) for key, member in children(node).items()}
+    if not any(changed for _, changed in members.values()):
+        return node, False
+    return _rebuild(node, {key: member for key, (member, _) in members.items()}), True
 
 
 def dotted(path: Path) -> str:

@@ -22,7 +22,7 @@ from probelight.inspection.step.agreement import distance
 from probelight.inspection.step.recording import sketch_of
 from probelight.isolation.child import ChildError
 
-MOST_KEPT = 64 * 2**20  # bytes of samples between runs. More are read again.
+MOST_KEPT = 2**30  # bytes of samples between runs. More are read again.
 
 
 class Source:

@@ -6,8 +6,9 @@ from torch.nn import functional as F
 
 from probelight.core.arguments import TensorSpec, as_tensor
 from probelight.core.messages import ArgumentError
-from probelight.core.rows import widened
+from probelight.core.rows import sent, widened
 from probelight.execution.passes import Passes
+from probelight.inspection.inputs import ImageList
 
 
 def checked_baselines(given: TensorSpec | None) -> Tensor | None:
@@ -21,13 +22,15 @@ def baselines_for(passes: Passes, given: Tensor | None = None, real: bool = Fals
     if not real or passes.background is None:
         return widened(torch.zeros_like(passes.inputs[:1]))
     shape = passes.inputs.shape[1:]
-    each = (passes.plan.feed.read(passes.background.take([row])) for row in range(passes.background.size))
+    background, feed = passes.background, passes.plan.feed
+    parts = [background.take([row]) for row in range(background.size)] if isinstance(feed, ImageList) else [background]
+    each = map(feed.read, parts)
     return widened(torch.cat([x if x.shape[1:] == shape else F.interpolate(x, shape[1:]) for x in each]))
 
 
 def as_inputs(passes: Passes, given: Tensor, option: str) -> Tensor:
     """Converts model inputs to the explained form, such as ids to embeddings. `option` names the argument in errors."""
-    inputs = passes.plan.feed.convert(passes.call, given.detach().to(passes.inputs.device, copy=True))
+    inputs = passes.plan.feed.convert(passes.call, sent(given.detach(), passes.inputs.device).clone())
     if inputs.shape[1:] != passes.inputs.shape[1:]:
         expected = ", ".join(map(str, passes.inputs.shape[1:]))
         raise ArgumentError(f"`{option}` has shape {tuple(given.shape)}. Pass one of shape (n, {expected}).")

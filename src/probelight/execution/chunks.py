@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
-from torch import nn
 
 from probelight.core.messages import is_out_of_memory, require_count
-from probelight.isolation.context import device_of
 
 T = TypeVar("T")
 
 # On a CPU, larger chunks are no faster: their activations no longer fit the caches.
 HOST_BUDGET = 192 * 2**20
 BUDGET_PER_WEIGHT = 2  # each chunk reads all the weights, so a larger model needs larger chunks to be worth that
-# Of the free memory. The rest is for the backward pass's own buffers and for other processes.
-GPU_SHARE = 0.25
+GPU_BUDGET = 4 * 2**30  # larger chunks are hardly faster
+LEAST_GPU_BUDGET = 32 * 2**20
+PEAK_SHARE = 0.75  # the rest is for the backward pass's own buffers, and for gaps between the allocator's blocks
 LARGEST_CHUNK = 1024
 
 
@@ -32,6 +31,7 @@ class Chunker:
         self.last_total: int | None = None  # samples in all the chunks of the last run
         self._given = size
         self._limit = size or LARGEST_CHUNK
+        self.in_training = False
         self.lockstep = False  # ranks that share a model must make the same passes, whatever their memory
 
     def blocks(self, draws: int, samples: int, memory: float = 1) -> Iterator[tuple[slice, slice]]:
@@ -49,14 +49,12 @@ class Chunker:
                 if self.on_chunk is not None:
                     self.on_chunk(min(rows, samples - row) * min(step, draws - draw))
 
-    def fit(self, bytes_per_sample: int, module: nn.Module) -> None:
+    def fit(self, bytes_per_sample: int, weight_bytes: int, device: torch.device) -> None:
         """Sets the chunk size from the memory budget, unless the user gave one."""
-        device = device_of(module)
-        budget = max(HOST_BUDGET, BUDGET_PER_WEIGHT * sum(x.numel() * x.element_size() for x in module.parameters()))
+        budget = max(HOST_BUDGET, BUDGET_PER_WEIGHT * weight_bytes)
         if device.type == "cuda" and not self.lockstep:
-            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            budget = int(GPU_SHARE * (torch.cuda.mem_get_info(device)[0] + cached))
-        # A power of two, so that the shapes stay the same when the free memory moves a little.
+            budget = _within_training(weight_bytes, device) if self.in_training else _without_training(device)
+        # A power of two, so that the shapes stay the same when the budget moves a little.
         fitting = 2 ** (max(budget // max(bytes_per_sample, 1), 1).bit_length() - 1)
         self.size = min(self._given or fitting, self._limit)
 
@@ -73,6 +71,20 @@ class Chunker:
             self.ran_out = True
             gc.collect()
             torch.cuda.empty_cache()
+
+
+def _within_training(weight_bytes: int, device: torch.device) -> int:
+    """A share of what the process has held at its peak, and does not hold now.
+
+    Before the first step that may be nothing. Training will then add at least gradients and a few activations.
+    """
+    allocated = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
+    spare = int(PEAK_SHARE * (allocated["peak"] - allocated["current"]))
+    return min(max(spare, weight_bytes, LEAST_GPU_BUDGET), 2 * GPU_BUDGET)
+
+
+def _without_training(device: torch.device) -> int:
+    return min(GPU_BUDGET, int(torch.cuda.get_device_properties(device).total_memory) // 8)
 
 
 def footprint(tensors: list[int]) -> int:

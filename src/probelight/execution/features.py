@@ -104,16 +104,16 @@ def watch(
 def features_of(
     passes: Passes, layers: Sequence[Layer], others: Tensor | None = None
 ) -> tuple[dict[Layer, Features], Outcome]:
-    """The layers' `Features` and the outcome, on the CPU, for the samples or for `others` in their place."""
+    """The layers' `Features`, and the outcome on the CPU, for the samples or for `others` in their place."""
     parts, outcomes = [], []
     inputs = passes.inputs if others is None else others
-    for rows, _ in passes.blocks(samples=len(inputs)):
+    for rows, _ in passes.blocks(samples=len(inputs), memory=passes.plan.forward_share):
         samples = [row % len(passes) for row in range(rows.start, rows.stop)]
         seen, outcome = watch(passes, layers, inputs[rows], samples)
         mask = None if passes.mask is None else select(passes.mask, samples)
         parts.append({layer: _reduced(units, mask) for layer, units in seen.items()})
         outcomes.append(outcome)
-    features = {layer: Features.concatenate([part[layer] for part in parts]).cpu() for layer in layers}
+    features = {layer: Features.concatenate([part[layer] for part in parts]) for layer in layers}
     return features, Outcome.concatenate(outcomes).cpu()
 
 

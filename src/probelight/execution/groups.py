@@ -8,6 +8,7 @@ from torch import Tensor
 
 from probelight.core.libraries import extra
 from probelight.core.messages import ArgumentError, NotApplicableError
+from probelight.core.rows import sent
 from probelight.execution.passes import Passes
 
 MOST_GROUPS = 4096
@@ -20,6 +21,7 @@ class Groups:
 
     ids: Tensor  # from 0, and broadcasts to one sample. Padding has the id `count`: it is never switched off.
     count: int
+    sizes: Tensor  # how often each id stands in `ids`
 
     def by_element(self, kept: Tensor) -> Tensor:
         """Expands `(masks, groups)` to masks that broadcast to samples. `gather` is six times as fast as indexing."""
@@ -27,7 +29,7 @@ class Groups:
 
     def spread(self, values: Tensor, sample: Tensor) -> Tensor:
         """Divides each group's value evenly among its elements."""
-        sizes = self.ids.flatten().bincount(minlength=self.count + 1) * (sample.numel() // self.ids.numel())
+        sizes = self.sizes * (sample.numel() // self.ids.numel())
         return (torch.cat([values, values.new_zeros(1)]) / sizes.clamp(min=1))[self.ids].expand_as(sample)
 
 
@@ -39,33 +41,43 @@ def require_few(count: int) -> None:
         )
 
 
-def groups_of(passes: Passes, row: int, given: Tensor | str, about: int) -> Groups:
-    """The groups of sample `row`, from a method's `groups` argument. It aims at `about` patches or superpixels."""
-    sample, layout = passes.inputs[row : row + 1], passes.layout
+def groups_of(passes: Passes, given: Tensor | str, about: int) -> list[Groups]:
+    """Each sample's groups, from a method's `groups` argument. It aims at `about` patches or superpixels."""
+    layout, mask = passes.layout, passes.runner.mask_on_host
     if isinstance(given, Tensor):
-        ids = _fitted(given.to(sample.device), passes)
+        each = [_fitted(given.cpu(), passes)]
     elif given == "superpixels":
-        ids = layout.like_input(_superpixels(passes, row, about)[None, None])
+        each = [layout.like_input(ids[None, None]) for ids in _superpixels(passes, about)]
     else:
-        grid = layout.grid(sample)
-        cells = patch_ids(grid, math.prod(grid) if layout.kind in ("table", "text") else about)
-        ids = layout.like_input(cells.to(sample.device)[None, None])
-    real = torch.ones_like(ids, dtype=torch.bool)
-    if passes.mask is not None:
-        ids, real = torch.broadcast_tensors(ids, layout.like_input(passes.mask[row : row + 1, None]))
+        grid = layout.grid(passes.inputs)
+        each = [
+            layout.like_input(
+                patch_ids(grid, math.prod(grid) if layout.kind in ("table", "text") else about)[None, None]
+            )
+        ]
+    real = [torch.tensor(True)] if mask is None else list(layout.like_input(mask[:, None]).split(1))
+    distinct = range(max(len(each), len(real)))
+    found = [_numbered(each[row % len(each)], real[row % len(real)], passes.inputs.device) for row in distinct]
+    return found * (len(passes) // len(found))
+
+
+def _numbered(ids: Tensor, real: Tensor, device: torch.device) -> Groups:
+    """Numbers one sample's groups from 0. It is done on the host, which must know their count."""
+    ids, real = torch.broadcast_tensors(ids, real)
     present = ids[real].unique()
     require_few(len(present))
-    return Groups(torch.searchsorted(present, ids.contiguous()).where(real, len(present))[0], len(present))
+    ids = torch.searchsorted(present, ids.contiguous()).where(real, len(present))[0]
+    return Groups(sent(ids, device), len(present), sent(ids.flatten().bincount(minlength=len(present) + 1), device))
 
 
 @torch.no_grad()
 def masked_scores(passes: Passes, row: int, groups: Groups, kept: Tensor, baselines: Tensor) -> Tensor:
     """For each row of `kept`, the score with the other groups taken from a baseline, averaged over the baselines."""
     sample = passes.inputs[row]
-    kept = torch.cat([kept, kept.new_ones(len(kept), 1)], 1).to(sample.device)
+    kept = sent(torch.cat([kept, kept.new_ones(len(kept), 1)], 1), sample.device)
     scores = passes.shared.score.new_zeros(len(kept))
     for baseline in baselines.to(sample.dtype):
-        for _, draws in passes.blocks(len(kept), samples=1):
+        for _, draws in passes.blocks(len(kept), samples=1, memory=passes.plan.forward_share):
             inputs = torch.where(groups.by_element(kept[draws]), sample, baseline)
             scores[draws] += passes.scores_of(inputs, [row] * len(inputs))
     return scores / len(baselines)
@@ -96,13 +108,13 @@ def patch_ids(grid: tuple[int, ...], about: int) -> Tensor:
     return ids
 
 
-def _superpixels(passes: Passes, row: int, about: int) -> Tensor:
+def _superpixels(passes: Passes, about: int) -> list[Tensor]:
     if passes.layout.kind not in ("image", "volume"):
         raise NotApplicableError(
             f"Superpixels need images or volumes, not {passes.layout.kind} data. Leave `groups` out."
         )
     slic = extra("skimage.segmentation", "scikit-image", '`groups="superpixels"`').slic
-    image = passes.layout.channels_first(passes.inputs)[row].float().nan_to_num(0, 0, 0).cpu().numpy()
+    images = passes.layout.channels_first(passes.inputs).float().nan_to_num(0, 0, 0).cpu().numpy()
     # SLIC rescales the image to 0..1, and takes three channels to be RGB.
-    segments = slic(image, about, compactness=10 if len(image) == 3 else 0.2, channel_axis=0)
-    return torch.as_tensor(segments, device=passes.inputs.device).long()
+    compactness = 10 if images.shape[1] == 3 else 0.2
+    return [torch.from_numpy(slic(image, about, compactness=compactness, channel_axis=0)).long() for image in images]

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from probelight.core.attribution import Attribution
 from probelight.core.layout import Layout, Shape
 from probelight.core.outcome import Outcome
-from probelight.core.rows import sent
+from probelight.core.rows import sent_like
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Heatmaps:
         Each cell's value is spread evenly over the area that it covers, and `elsewhere` over all but the padding.
         """
         for size in self.grid:  # each turn takes the first axis and puts it last
-            cells = cells.movedim(1, -1) @ sent(_overlaps(cells.shape[1], size), cells.device).to(cells.dtype)
+            cells = cells.movedim(1, -1) @ sent_like(_overlaps(cells.shape[1], size), cells)
         real = torch.ones_like(cells) if self.mask is None else self.mask
         cells = cells + real * (elsewhere / real.flatten(1).sum(1).clamp(min=1)).view(-1, *[1] * len(self.grid))
         return self.layout.like_input(cells[:, None] / self.layout.channels_first(like).shape[1]).expand(like.shape)
@@ -58,4 +58,4 @@ class Heatmaps:
 def _overlaps(cells: int, positions: int) -> Tensor:
     """The share of each cell that lies on each position, where both divide the same axis evenly."""
     edges = torch.arange(positions + 1, dtype=torch.float64) * cells / positions
-    return (edges - torch.arange(cells)[:, None]).clamp(0, 1).diff().float()
+    return (edges - torch.arange(cells)[:, None]).clamp(0, 1).diff()

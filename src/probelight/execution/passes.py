@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Self, TypeVar
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from probelight.core.messages import Messages
 from probelight.core.outcome import Outcome
 from probelight.core.rows import indices, select, widened
+from probelight.execution.assumptions import Assumptions
 from probelight.execution.chunks import Chunker
 from probelight.execution.heatmaps import Heatmaps
 from probelight.execution.plan import Needs, Plan
@@ -18,6 +20,7 @@ from probelight.execution.runner import Runner
 from probelight.execution.shared import SharedPass, run_shared_pass
 from probelight.inspection.call import Call
 from probelight.inspection.operations import Interceptor
+from probelight.isolation.patches import without_tf32
 from probelight.objectives.classification import Multiclass
 
 Watcher = TypeVar("Watcher", bound=Interceptor)
@@ -39,8 +42,8 @@ class Passes:
         needs: Collection[Needs] = (Needs(),),
         positions: Sequence[int] | None = None,
         background: Call | None = None,
+        assumptions: Assumptions | None = None,
     ) -> None:
-        chunker.fit(plan.bytes_per_sample, call.module)
         self.runner, self.plan, self.chunker, self.seed, self.messages = (
             Runner(call, plan),
             plan,
@@ -50,6 +53,8 @@ class Passes:
         )
         self.positions = range(call.size) if positions is None else positions
         self.background, self.layout = background, plan.layout
+        self.assumptions = assumptions or Assumptions()
+        chunker.fit(plan.bytes_per_sample, plan.weight_bytes, self.inputs.device)
         self._needs, self._memory = needs, 1.0
         self._outcome: Outcome | None = None
         self._shared: SharedPass | None = None
@@ -77,12 +82,12 @@ class Passes:
     def shared(self) -> SharedPass:
         """The shared pass, which is made on first use."""
         if self._shared is None:
-            self._shared = SharedPass.concatenate(
-                [
+            with without_tf32():
+                parts = [
                     run_shared_pass(self.runner, self._needs, self.inputs[rows], partial(self._read, rows))
                     for rows, _ in self.blocks()
                 ]
-            )
+            self._shared = SharedPass.concatenate(parts)
         return self._shared
 
     def begin(self) -> Self:
@@ -106,7 +111,7 @@ class Passes:
         parts = []
         for rows, _ in self.blocks(memory=memory):
             inputs, watcher = self.inputs[rows].detach().requires_grad_(), watcher_for(rows)
-            with self.runner.lean(), watcher:
+            with self.runner.lean(len(inputs)), watcher:
                 outcome, scores = self._read(rows, inputs)
             parts.append(SharedPass(outcome, widened(scores.detach())))
             yield rows, inputs, scores, watcher
@@ -124,7 +129,7 @@ class Passes:
         other._shared, other._memory = SharedPass(self.shared.outcome, self.shared.score).take(samples), memory
         return other
 
-    def blocks(self, draws: int = 1, samples: int | None = None, memory: int = 1) -> Iterator[tuple[slice, slice]]:
+    def blocks(self, draws: int = 1, samples: int | None = None, memory: float = 1) -> Iterator[tuple[slice, slice]]:
         """Cuts samples x draws into chunks, as slices (rows, draws). `samples` defaults to all of them."""
         return self.chunker.blocks(draws, len(self) if samples is None else samples, memory * self._memory)
 
@@ -153,7 +158,7 @@ class Passes:
         """
         task, target = self.plan.objective.task, self.shared.outcome.target
         scores = self.shared.score.new_empty(draws, len(self))
-        for rows, some in self.blocks(draws):
+        for rows, some in self.blocks(draws, memory=min(self.plan.forward_share / self._memory, 1)):
             chunk = inputs(rows, some)
             if as_probability and isinstance(task, Multiclass) and target is not None:
                 samples = self.samples_in(rows, len(chunk))
@@ -163,10 +168,10 @@ class Passes:
                 scores[some, rows] = self.scores(chunk, rows)
         return scores
 
-    def gradients(self, inputs: Tensor, rows: slice) -> Tensor:
-        """The gradient of `scores`."""
+    def gradients(self, inputs: Tensor, rows: slice, coarse: bool = False) -> Tensor:
+        """The gradient of `scores`. It may be `coarse` where sampling adds far more noise than rounding."""
         inputs = inputs.detach().requires_grad_()
-        with self.runner.lean():
+        with self.runner.lean(inputs.shape[:2].numel()), self.runner.coarsely() if coarse else nullcontext():
             scores = self.scores(inputs, rows)
         return self.runner.backward(scores, [inputs])[0]
 

@@ -15,6 +15,7 @@ from probelight.core.messages import Messages, NotApplicableError
 from probelight.execution.chunks import footprint
 from probelight.inspection import names
 from probelight.inspection.call import Call
+from probelight.inspection.graph import is_linear, node_of, upstream
 from probelight.inspection.inputs import Feed, Tokens, choose_feed
 from probelight.inspection.layers.choice import Layer, LayerFinder
 from probelight.inspection.layout import find_layout
@@ -24,6 +25,7 @@ from probelight.objectives.objective import Objective
 from probelight.objectives.task import Task
 
 INPUT_COPIES = 8  # in a sampled pass: its point, its direction, the copy that is fed, the gradient and their products
+DEEP = 12  # nonlinear operations
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,11 @@ class Plan:
     channels_last: bool  # in memory
     affine_norms: bool
     bytes_per_sample: int  # of a pass that keeps its activations
+    forward_share: float  # of those, for a pass that does not
+    weight_bytes: int
+    deep: bool  # far from linear, so that a sampled map has more noise than coarse arithmetic adds
     head: str  # the last module with weights that the input goes through
+    trains_in_bfloat16: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,10 +70,23 @@ class TracedModel:
         objective = find_objective(call, feed.path, layout, traced, config, messages)
         channels_last = traced.memory_format == torch.channels_last and layout.channel_axis == 1
         affine_norms = traced.input.is_cpu and any(op.name == "batch_norm" for op in traced.recorder.operations)
-        bytes_per_sample = footprint([*traced.recorder.bytes, *[traced.input.nbytes] * INPUT_COPIES]) // TRACED
+        tensors = [*traced.recorder.bytes, *[traced.input.nbytes] * INPUT_COPIES]
+        memory = (footprint(tensors) // TRACED, footprint([max(tensors)]) / footprint(tensors))
+        weight_bytes = sum(weight.numel() * weight.element_size() for weight in call.module.parameters())
+        nodes = upstream(map(node_of, trees.tensors(traced.output).values()))
+        deep = sum(not is_linear(node) for node in nodes) >= DEEP
         head = next((x.name for x in reversed(traced.modules) if x.module._parameters), "")
         self.plan = Plan(
-            feed, layout, objective, traced.ignore_detach, channels_last, affine_norms, bytes_per_sample, head
+            feed,
+            layout,
+            objective,
+            traced.ignore_detach,
+            channels_last,
+            affine_norms,
+            *memory,
+            weight_bytes,
+            deep,
+            head,
         )
 
         pair = [0] * TRACED

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,9 +28,15 @@ class Runner:
         self.mask = plan.feed.mask(call)
         self._others = plan.feed.others(call)
 
+    @cached_property
+    def mask_on_host(self) -> Tensor | None:
+        return None if self.mask is None else self.mask.cpu()
+
     def forward(self, inputs: Tensor, samples: list[int]) -> tuple[Any, list[Squash]]:
         """The output, and the softmaxes and sigmoids on the way. Each input is a version of its sample in `samples`."""
-        order = torch.channels_last if self.plan.channels_last else torch.contiguous_format
+        order = (
+            torch.channels_last if self.plan.channels_last and self._is_large(len(inputs)) else torch.contiguous_format
+        )
         fed = inputs.to(self.inputs.dtype, copy=True, memory_format=order)  # the model may edit its input in place
         call = replace(self.call, arguments=self._others.take(samples))
         with ScoreKeeper(self.plan.ignore_detach) as keeper:
@@ -48,6 +55,15 @@ class Runner:
         gradients = torch.autograd.grad(scores, sources, seed, materialize_grads=True)
         return [widened(gradient) / HALF_PRECISION_SCALE if half else widened(gradient) for gradient in gradients]
 
-    def lean(self) -> AbstractContextManager[Any]:
+    def lean(self, samples: int) -> AbstractContextManager[Any]:
         """A context for a cheaper differentiated pass. Enter it before rules, which must see the model's own steps."""
-        return AffineNorms() if self.plan.affine_norms else nullcontext()
+        return AffineNorms() if self.plan.affine_norms and self._is_large(samples) else nullcontext()
+
+    def coarsely(self) -> AbstractContextManager[Any]:
+        """A context for a forward pass in bfloat16, where training uses that and the model is deep."""
+        rounds = self.plan.trains_in_bfloat16 and self.plan.deep
+        return torch.autocast(self.inputs.device.type, torch.bfloat16) if rounds else nullcontext()
+
+    def _is_large(self, samples: int) -> bool:
+        """Whether a pass moves more activations than weights. Only then do the faster layouts repay their cost."""
+        return samples * self.plan.bytes_per_sample > self.plan.weight_bytes

@@ -1,14 +1,18 @@
 """Streaming a weighted sum of gradients at many points. Memory does not depend on their number."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from probelight.core.rows import widened
+from probelight.core.rows import sent, sent_like, widened
 from probelight.execution.baselines import scores_at
 from probelight.execution.passes import Passes
+from probelight.isolation.patches import without_tf32
+
+MOST_COARSE = 128  # random draws. With more, rounding could outweigh their noise.
 
 # (rows, draws) -> the points `(draws, rows, *input shape)`, and what the gradient at each is multiplied by
 Points = Callable[[slice, slice], tuple[Tensor, Tensor | None]]
@@ -41,11 +45,12 @@ def sum_gradients(
     """
     total = widened(torch.zeros_like(passes.inputs))
     total = total if pooled is None else pooled(total)
-    weights = weights.to(total)
+    coarse, weights = neighbours is not None and len(weights) <= MOST_COARSE, sent_like(weights, total)
     error = _ErrorMeter(total, weights, neighbours, trend) if neighbours is not None and neighbours.any() else None
     for rows, draws in passes.blocks(len(weights)):
         inputs, factor = points(rows, draws)
-        terms = passes.gradients(inputs, rows)
+        with nullcontext() if passes.plan.deep else without_tf32():
+            terms = passes.gradients(inputs, rows, coarse)
         terms = terms if factor is None else terms * factor
         terms = terms if pooled is None else torch.unflatten(pooled(terms.flatten(0, 1)), 0, terms.shape[:2])
         total[rows] += torch.tensordot(weights[draws], terms, 1)
@@ -60,8 +65,8 @@ class _ErrorMeter:
     def __init__(self, total: Tensor, weights: Tensor, neighbours: Tensor, trend: Tensor | None) -> None:
         triples = neighbours & neighbours.roll(1)
         self.has_triples = trend is not None and bool(triples.any())
-        self.weights, self.pairs, self.triples = weights, neighbours.to(weights), triples.to(weights)
-        self.trend = torch.zeros_like(weights) if trend is None else trend.to(weights)
+        self.weights, self.pairs, self.triples = weights, sent_like(neighbours, weights), sent_like(triples, weights)
+        self.trend = torch.zeros_like(weights) if trend is None else sent_like(trend, weights)
         self.last_term, self.last_step, self.offset_error = total.new_zeros(3, *total.flatten(1).shape)
         self.squares, self.products = total.new_zeros(2, len(total))
 
@@ -86,8 +91,8 @@ class _ErrorMeter:
 
 def along_paths(passes: Passes, baselines: Tensor, which: Tensor, fractions: Tensor) -> Points:
     """Draw k lies `fractions[k]` of the way from baseline `which[k]` to the sample."""
-    which = which.to(baselines.device)
-    fractions = fractions.to(baselines).view(-1, *[1] * baselines.ndim)
+    which = sent(which, baselines.device)
+    fractions = sent_like(fractions, baselines).view(-1, *[1] * baselines.ndim)
 
     def points(rows: slice, draws: slice) -> tuple[Tensor, Tensor]:
         start = baselines[which[draws], None]

@@ -47,7 +47,7 @@ def run_shared_pass(
         activations[layer] = output if output.requires_grad else output.clone().requires_grad_(differentiated)
         return activations[layer].clone()  # an in-place activation may come next
 
-    with ExitStack() as hooks, runner.lean():
+    with ExitStack() as hooks, runner.lean(len(inputs)):
         for layer in layers:
             hooks.enter_context(layer.edited(runner.call.module, partial(keep, layer)))
         outcome, score = read(inputs)

@@ -70,7 +70,7 @@ class Cut:
         samples = list(range(len(whole)))
         if not serves_all(whole):
             each = self._in_chunks(whole, baseline.expand(whole.inputs.shape), samples)
-            if not _is_close(each, each[:1], TOLERANCE / 100):
+            if not whole.assumptions.holds(_is_close(each, each[:1], TOLERANCE / 100)):
                 return [[sample] for sample in samples]
         return [samples]
 
@@ -84,7 +84,8 @@ class Cut:
             runner = TailRunner(Runner(whole.call.take(samples), whole.plan), self.layer, activations, blanks, stand_in)
             tail = whole.through(runner, samples, self.memory if blanks else 1)
             try:
-                if _is_close(tail.all_scores(1, tail.repeated)[0], tail.shared.score, TOLERANCE):
+                scores = tail.all_scores(1, tail.repeated)[0]
+                if whole.assumptions.holds(_is_close(scores, tail.shared.score, TOLERANCE)):
                     return tail
             except Exception as error:  # the model writes to a blank, say, or a skipped module has side effects
                 if not blanks or is_out_of_memory(error):
@@ -147,6 +148,7 @@ def _activations(runner: Runner, layer: Layer, inputs: Tensor, samples: list[int
     return found[0]
 
 
-def _is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """Values that are not finite do not count: a diverged model gets its maps, which are then labelled."""
-    return not bool(((found - expected).abs() > tolerance * expected.nan_to_num(0, 0, 0).abs().amax()).any())
+def _is_close(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
+    """Only finite values are expected: a diverged model gets its maps, which are then labelled."""
+    near = (found - expected).abs() <= tolerance * expected.nan_to_num(0, 0, 0).abs().amax()
+    return (near | ~expected.isfinite()).all()

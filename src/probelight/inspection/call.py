@@ -13,7 +13,7 @@ from probelight.core import trees
 from probelight.core.batch import Batch, plain
 from probelight.core.config import Forward
 from probelight.core.messages import ArgumentError
-from probelight.core.rows import select
+from probelight.core.rows import select, sent
 from probelight.core.trees import Path
 from probelight.inspection import names
 
@@ -109,7 +109,9 @@ def _same(tensor: Tensor, other: Any) -> bool:
 def call_for(model: nn.Module, inputs: Any, forward: Forward | None) -> Call:
     """The call for `inputs` as `explain` takes them."""
     device = next((weight.device for weight in model.parameters()), None)
-    batch = Batch.of(trees.map_tensors(inputs, lambda tensor: plain(tensor).detach().to(device, copy=True)))
+    batch = Batch.of(
+        trees.map_tensors(inputs, lambda tensor: sent(plain(tensor).detach(), device or tensor.device).clone())
+    )
     if batch.size == 0:
         raise ArgumentError("`inputs` is empty. Pass at least one sample.")
     if forward is not None:

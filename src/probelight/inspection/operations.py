@@ -90,6 +90,11 @@ class Squash:
     axis: int | None  # None for a sigmoid
 
 
+@cache
+def _concerns_score(name: str) -> bool:
+    return name.strip("_") in {*SQUASHING, "set_grad_enabled", "detach", "numpy", "array"}
+
+
 class ScoreKeeper(Interceptor):
     """Keeps the score within reach: records what goes into each softmax, and keeps autograd on in frozen parts."""
 
@@ -98,6 +103,11 @@ class ScoreKeeper(Interceptor):
         self.squashes: list[Squash] = []
         self.ignore_detach = ignore_detach
         self.differentiable = torch.is_grad_enabled()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _concerns_score(getattr(func, "__name__", "")) or torch.is_inference_mode_enabled():
+            return super().__torch_function__(func, types, args, kwargs)
+        return func(*args, **kwargs) if kwargs else func(*args)  # every pass comes through here, so it must be quick
 
     def intercept(self, operation: Operation) -> Any:
         name = operation.name

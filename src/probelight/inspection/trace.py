@@ -32,7 +32,7 @@ class ModuleOutput:
     edge: GradientEdge
     alone: bool  # the module returns no other tensor
     tensors_made: int  # in the pass until then
-    multiplications: int  # the same
+    depth: int  # the operations with weights until then
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Recorder(Interceptor):
         self.operations: list[SizedOperation] = []
         self.appended_tokens: dict[int, tuple[int, int]] = {}  # length -> (patch tokens in it, tokens after those)
         self.bytes: list[int] = []  # of each new tensor
-        self.multiplications = 0  # by weights
+        self.depth = 0
         self.mixes_samples = False
 
     def intercept(self, operation: Operation) -> Any:
@@ -67,9 +67,7 @@ class Recorder(Interceptor):
             self.bytes.append(output.numel() * output.element_size())
         if isinstance(source, Tensor) and not output.is_nested:
             self.operations.append(SizedOperation(operation.name, tuple(source.shape), tuple(output.shape)))
-        if operation.name in _WEIGHTED and not output.is_nested:
-            each = operation.argument(1, "weight").shape[1:].numel()
-            self.multiplications += (source if "transpose" in operation.name else output).numel() * each
+        self.depth += operation.name in _WEIGHTED
         if operation.name in ("cat", "concat", "concatenate") and output.ndim == 3:
             self.note_tokens([part.shape[1] for part in operation.argument(0, "tensors")], output.shape[1])
         if operation.name == "batch_norm" and operation.argument(5, "training"):
@@ -147,7 +145,7 @@ def _trace(
             if found and found[1].requires_grad and not found[1].is_nested:
                 shape, edge = tuple(found[1].shape), get_gradient_edge(found[1])
                 alone = len(trees.tensors(output)) == 1
-                so_far = (len(recorder.bytes), recorder.multiplications)
+                so_far = (len(recorder.bytes), recorder.depth)
                 modules.append(ModuleOutput(name, module, calls[name], shape, edge, alone, *so_far))
         calls[name] += 1
 

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
@@ -22,7 +22,8 @@ _ONE_AT_A_TIME = threading.RLock()  # flags and patches are global, and two thre
 @contextmanager
 def isolated(module: nn.Module, seed: int = 0) -> Iterator[None]:
     """A context in which `module` is in eval mode with detached weights and autograd is on. Nothing lasts."""
-    if is_unbuilt(module):
+    parts = list(module.modules())
+    if is_unbuilt(parts):
         raise ProbelightError("The model has lazy layers that have not run yet. Call it on one batch first.")
     device = device_of(module)
     with (
@@ -31,12 +32,12 @@ def isolated(module: nn.Module, seed: int = 0) -> Iterator[None]:
         autograd_on(device),
         eager_execution(),
         without_checkpointing(),
-        differentiable_kernels(module),
+        differentiable_kernels(parts),
         in_any_order(),
         borrowed_randomness(seed, device),
-        resharded(module),
-        restored_state(module.modules(), seed),
-        eval_mode(module),
+        resharded(parts),
+        restored_state(parts, seed),
+        eval_mode(parts),
     ):
         yield
 
@@ -45,9 +46,10 @@ def device_of(module: nn.Module) -> torch.device:
     return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), torch.device("cpu"))
 
 
-def is_unbuilt(module: nn.Module) -> bool:
-    """Whether it has lazy layers that have not run yet."""
-    return any(map(nn.parameter.is_lazy, chain(module.parameters(), module.buffers())))
+def is_unbuilt(parts: Iterable[nn.Module]) -> bool:
+    """Whether any of these modules is lazy, and has not run yet."""
+    kinds = {type(x) for part in parts for tensors in (part._parameters, part._buffers) for x in tensors.values()}
+    return any(issubclass(kind, nn.parameter.UninitializedTensorMixin) for kind in kinds)
 
 
 @contextmanager
@@ -86,9 +88,9 @@ def autograd_on(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def resharded(module: nn.Module) -> Iterator[None]:
+def resharded(parts: list[nn.Module]) -> Iterator[None]:
     """Starts and ends the block with no weights gathered, because FSDP2 keeps its own record of which are."""
-    units: list[Any] = [part for part in module.modules() if hasattr(type(part), "reshard")]
+    units: list[Any] = [part for part in parts if hasattr(type(part), "reshard")]
     for unit in units:
         unit.reshard()
     try:
@@ -99,10 +101,11 @@ def resharded(module: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def eval_mode(module: nn.Module) -> Iterator[None]:
+def eval_mode(parts: list[nn.Module]) -> Iterator[None]:
     """Sets eval mode by the flags: an overridden `train()` may edit weights, as LoRA layers do when they merge."""
     with ExitStack() as undo:
-        for part in module.modules():
-            undo.callback(setattr, part, "training", part.training)  # TorchScript keeps it outside the snapshot state
-            part.training = False
+        for part in parts:
+            if part.training:
+                undo.callback(setattr, part, "training", True)  # TorchScript keeps it outside the snapshot state
+                part.training = False
         yield

@@ -225,12 +225,12 @@ def without_checkpointing() -> Iterator[None]:
 
 
 @contextmanager
-def differentiable_kernels(module: nn.Module) -> Iterator[None]:
+def differentiable_kernels(parts: list[nn.Module]) -> Iterator[None]:
     """Turns off the kernels and checks that would refuse a backward pass in eval mode."""
     with ExitStack() as undo:
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        if any(isinstance(part, nn.RNNBase) for part in module.modules()):
+        if any(isinstance(part, nn.RNNBase) for part in parts):
             undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
             torch.backends.cudnn.enabled = False
         if torch.are_deterministic_algorithms_enabled():
@@ -247,4 +247,20 @@ def in_any_order() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(setattr, pack_padded_sequence, "__defaults__", pack_padded_sequence.__defaults__)
         pack_padded_sequence.__defaults__ = (False, False)  # batch_first, enforce_sorted
+        yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Runs cuDNN's convolutions in float32. By default they keep ten bits, which makes single gradients 10% wrong."""
+    cudnn: Any = torch.backends.cudnn
+    off: bool | str
+    try:
+        owner, flag, before, off = cudnn, "allow_tf32", cudnn.allow_tf32, False
+    except RuntimeError:  # the user has set the newer flag, and torch refuses a mix of the two
+        owner, flag, before, off = cudnn.conv, "fp32_precision", cudnn.conv.fp32_precision, "ieee"
+    with ExitStack() as undo:
+        if before:
+            undo.callback(setattr, owner, flag, before)
+            setattr(owner, flag, off)
         yield

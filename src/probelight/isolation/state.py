@@ -9,11 +9,11 @@ import dataclasses
 import inspect
 import operator
 import re
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, NoneType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ from probelight.isolation.weights import memory_of, restored_weights
 
 # A longer container is data, such as file names or a vocabulary. It is restored, but its items are not visited.
 LONGEST_VISITED = 2048
+_PLAIN = frozenset({NoneType, bool, int, float, str})
+_CONTAINERS = (OrderedDict, dict, set, list, deque)
 _ENTRIES = re.compile(r"forward|__call__|__getitem__|\w+_step|\w+_batch_transfer")
 
 
@@ -39,82 +41,87 @@ def restored_state(roots: Iterable[Any], seed: int, data: bool = False) -> Itera
             snapshot.enter(root, in_model=False)
         for generator in generators_named_by([*snapshot.functions, *chain(*map(_code_run_by, snapshot.classes))]):
             snapshot.stand_in(generator, in_model=False)
-        with restored_weights([*roots, *(value for _, value in snapshot.seen.values())]):
+        with restored_weights([*roots, *snapshot.stand_ins.values()]):
             yield
 
 
 class _Snapshot:
-    """Walks objects, and notes in `undo` how to put each back."""
+    """Walks objects, and notes how to put each back. It runs at every call, so it skips plain values in bulk."""
 
     def __init__(self, seed: int, undo: ExitStack, data: bool) -> None:
         self.seed, self.undo, self.data = seed, undo, data
         self.classes: set[type] = set()
         self.functions: list[FunctionType] = []
-        self.seen: dict[int, tuple[Any, Any]] = {}  # the original is held so that its id is not used again
-        # Most are a module's unused hook tables. An undo step for each would wake the garbage collector.
-        self.empty: list[Any] = []
-        undo.callback(self.clear_empty)
+        self.held: list[Any] = []  # keeps each id in `stand_ins` from being used again
+        self.stand_ins: dict[int, Any] = {}
+        self.empty: list[Any] = []  # most are a module's unused hook tables
+        self.contents: list[tuple[Any, Any]] = []
+        undo.callback(self.restore)
 
     def enter(self, owner: Any, in_model: bool) -> None:
-        self.functions += [owner] * (type(owner) is FunctionType)
-        if inspect.isroutine(owner) or inspect.isclass(owner):
+        if isinstance(owner, nn.Module):
+            in_model = True
+            if is_sharded(owner):
+                self.note(owner._parameters, owner._parameters)  # FSDP swaps these itself
+        elif inspect.isroutine(owner) or inspect.isclass(owner):
+            self.functions += [owner] * (type(owner) is FunctionType)
             return
-        if isinstance(owner, Dataset | Sampler) and not self.data:
+        elif isinstance(owner, Dataset | Sampler) and not self.data:
             return  # our passes do not read it, and a thread of the user's may
-        self.classes.add(type(owner))
-        for name, slot in vars(type(owner)).items() if hasattr(owner, "__slots__") else ():
+        self.classes.add(kind := type(owner))
+        for name, slot in vars(kind).items() if hasattr(kind, "__slots__") else ():
             if inspect.ismemberdescriptor(slot) and hasattr(owner, name):
                 self.undo.callback(object.__setattr__, owner, name, getattr(owner, name))
                 object.__setattr__(owner, name, self.stand_in(getattr(owner, name), in_model))
-        if not hasattr(owner, "__dict__"):
-            return
-        if isinstance(owner, nn.Module) and is_sharded(owner):
-            self.seen[id(owner._parameters)] = (owner._parameters, owner._parameters)  # FSDP swaps these itself
-        self.stand_in(vars(owner), in_model or isinstance(owner, nn.Module))
+        self.stand_in(getattr(owner, "__dict__", None), in_model)
 
     def stand_in(self, value: Any, in_model: bool) -> Any:
         """What takes the place of `value` in the block. Only a model's tensors and arrays are replaced, by copies."""
-        if value is None or isinstance(value, str | int | float):
-            return value
-        if id(value) in self.seen:
-            return self.seen[id(value)][1]
-        if isinstance(value, Tensor):
-            if in_model:
-                self.seen[id(value)] = (value, _stand_in_tensor(value))
-                if self.seen[id(value)][1] is value and memory_of(value) is not None:
-                    self.undo.callback(setattr, value, "data", value.data)
-                return self.seen[id(value)][1]
-            return value
-        if isinstance(value, np.ndarray) and in_model and not isinstance(value, np.memmap):
-            return self.seen.setdefault(id(value), (value, value.copy()))[1]
-        if type(value) is tuple and len(value) <= LONGEST_VISITED:
-            items = tuple(self.stand_in(item, in_model) for item in value)
-            return value if all(map(operator.is_, items, value)) else items
-        if isinstance(value, dict | list | deque | set) and not value:
-            self.empty.append(value)
-            return value
-        self.seen[id(value)] = (value, value)
-        if isinstance(value, dict | list | deque | set):
-            self.borrow_container(value, in_model)
+        if id(value) in self.stand_ins:
+            return self.stand_ins[id(value)]
+        if isinstance(value, _CONTAINERS):
+            self.borrow_container(self.note(value, value), in_model)
+        elif isinstance(value, nn.Module):
+            self.enter(self.note(value, value), in_model)
+        elif type(value) is tuple:
+            if len(value) <= LONGEST_VISITED and not _PLAIN.issuperset(map(type, value)):
+                items = tuple(self.stand_in(item, in_model) for item in value)
+                return value if all(map(operator.is_, items, value)) else items
+        elif isinstance(value, Tensor):
+            if in_model and self.note(value, _stand_in_tensor(value)) is value and memory_of(value) is not None:
+                self.undo.callback(setattr, value, "data", value.data)
+            return self.stand_ins.get(id(value), value)
+        elif isinstance(value, np.ndarray) and in_model and not isinstance(value, np.memmap):
+            return self.note(value, value.copy())
         elif isinstance(value, GENERATORS):
-            borrow_generator(value, self.seed, self.undo)
-        elif _is_safe_to_enter(value):
+            borrow_generator(self.note(value, value), self.seed, self.undo)
+        elif not isinstance(value, str | int | float | None) and _is_safe_to_enter(self.note(value, value)):
             self.enter(value, in_model)
         return value
 
-    def clear_empty(self) -> None:
-        for container in filter(None, self.empty):
-            container.clear()
+    def note(self, value: Any, stand_in: Any) -> Any:
+        self.held.append(value)
+        self.stand_ins[id(value)] = stand_in
+        return stand_in
 
     def borrow_container(self, container: Any, in_model: bool) -> None:
         contents = dict(container) if isinstance(container, dict) else list(container)
-        self.undo.callback(_restore, container, contents)
+        self.contents.append((container, contents))
         if isinstance(container, set) or len(container) > LONGEST_VISITED:
             return
         for key, item in contents.items() if isinstance(contents, dict) else enumerate(contents):
-            stand_in = self.stand_in(item, in_model)
-            if stand_in is not item:
+            if (kind := type(item)) in _PLAIN:
+                continue
+            if kind in _CONTAINERS and not item:
+                self.empty.append(item)
+            elif (stand_in := self.stand_in(item, in_model)) is not item:
                 container[key] = stand_in
+
+    def restore(self) -> None:
+        for container in filter(None, self.empty):
+            container.clear()
+        for container, contents in reversed(self.contents):
+            _restore(container, contents)
 
 
 def _is_safe_to_enter(value: Any) -> bool:
@@ -146,7 +153,7 @@ def _code_run_by(kind: type) -> list[FunctionType]:
 
 
 def is_sharded(module: nn.Module) -> bool:
-    return any(hasattr(weight, "device_mesh") for weight in module._parameters.values())
+    return bool(module._parameters) and any(hasattr(weight, "device_mesh") for weight in module._parameters.values())
 
 
 def _stand_in_tensor(tensor: Tensor) -> Tensor:

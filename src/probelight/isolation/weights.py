@@ -22,7 +22,7 @@ _LENDERS = {"numpy", "__array__"}  # they hand out its memory
 @contextmanager
 def restored_weights(held: list[Any]) -> Iterator[None]:
     """Guards the weights and the TorchScript modules among `held`."""
-    weights = [value for value in held if isinstance(value, nn.Parameter)]
+    weights = [value for value in held if isinstance(value, Tensor) and isinstance(value, nn.Parameter)]
     # TorchScript's operations cannot be seen, so all that it holds is saved at once.
     scripts = [value for value in held if isinstance(value, torch.jit.ScriptModule)]
     scripted = [tensor for script in scripts for tensor in (*script.parameters(), *script.buffers())]
@@ -47,6 +47,8 @@ class _Saver(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if writes_first(name) or name in _LENDERS or kwargs.get("inplace"):
             self.save(args[0] if args else kwargs)
+        elif not kwargs:
+            return func(*args)
         elif kwargs.get("out") is not None:
             self.save(kwargs["out"])
         elif kwargs.get("max_norm") is not None:  # an embedding shortens the rows that it reads
@@ -64,7 +66,8 @@ class _Saver(TorchFunctionMode):
 
 
 def _put_back(current: Tensor, saved: Tensor) -> None:
-    if not torch.equal(current, saved):  # memory that was only read may be a read-only file
+    # Memory that was only read may be a read-only file. On a device, comparing would make the host wait.
+    if not current.is_cpu or not torch.equal(current, saved):
         current.data.copy_(saved)
 
 

@@ -73,9 +73,10 @@ class ExplanationMonitor(MonitorCallback):
         """Saves the detectors' findings. By now they have run, wherever they stand among the callbacks."""
         detectors = [one for one in trainer.callbacks if isinstance(one, ShortcutDetector)]
         if trainer.is_global_zero:
-            self._monitor.save_findings(
+            self._monitor.reporter.save_findings(
                 [found for one in detectors if not one._monitor.config.private for found in one.findings]
             )
+        super().on_validation_end(trainer, pl_module)
 
     on_test_end = on_validation_end
 

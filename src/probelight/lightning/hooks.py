@@ -71,7 +71,7 @@ class MonitorCallback(Callback):
         self._monitor.schedule.start_clock()
         if self._enabled and not has_validation(trainer):
             self._monitor.do_without_validation()
-        if self._enabled and not is_unbuilt(pl_module):
+        if self._enabled and not is_unbuilt(pl_module.modules()):
             self._run(trainer, pl_module, "before")
         self._monitor.faults.training_has_begun = True
 
@@ -79,11 +79,17 @@ class MonitorCallback(Callback):
         self._due = not has_validation(trainer) and self._take_turn(trainer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        # W&B gives its last step to rows that have none, so a late row of ours comes just before one of Lightning's.
+        if not self._monitor.reporter.is_idle and internals.logs_this_step(trainer):
+            self._monitor.reporter.collect()
         if self._due and trainer.is_last_batch:  # ahead of every callback that monitors us at the epoch's end
             self._run_if_due(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._run_if_due(trainer, pl_module)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._monitor.flush()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._due = not trainer.sanity_checking and self._take_turn(trainer)
@@ -121,13 +127,19 @@ class MonitorCallback(Callback):
         self._stop_observing()
         self._run_if_due(trainer, pl_module)
 
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn != "fit":
+            self._monitor.flush()
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._stop_observing()
+        self._monitor.flush()
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
+    on_test_end = on_validation_end
 
     @property
     def state_key(self) -> str:

@@ -13,6 +13,11 @@ def logging_step(trainer: Any) -> int:
     return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
 
 
+def logs_this_step(trainer: Any) -> bool:
+    """Whether Lightning is about to send this training step's metrics to the loggers."""
+    return bool(trainer._logger_connector.should_update_logs)
+
+
 def is_last_batch(trainer: Any) -> bool:
     """Whether the batch under way ends the validation or test."""
     return bool(trainer._active_loop.batch_progress.is_last_batch)

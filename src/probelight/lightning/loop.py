@@ -30,6 +30,7 @@ class TrainerLoop(Loop):
         self.trainer, self.datamodule = trainer, trainer.datamodule
         self.ranks = ranks_of(trainer)
         self.shows_progress = trainer.is_global_zero and getattr(trainer.progress_bar_callback, "is_enabled", False)
+        self.trains_in_bfloat16 = trainer.precision == "bf16-mixed"
         self.validates = trainer.state.fn != "fit" or has_validation(trainer)
         self.edits_batches = self.validates and sees_batches(trainer, [*trainer.callbacks, trainer.lightning_module])
 
@@ -79,7 +80,7 @@ class TrainerLoop(Loop):
         plain = all(x.dtype == torch.float32 for x in tensors if x.is_floating_point() and x.ndim > 1)
         return nullcontext() if plain else self.trainer.precision_plugin.forward_context()
 
-    def writers(self) -> list[tuple[str, Writer]]:
+    def writers(self) -> list[Writer]:
         return writers_for(self.trainer.loggers, self.trainer.default_root_dir, internals.key_prefix)
 
 

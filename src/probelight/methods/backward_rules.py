@@ -16,6 +16,7 @@ from probelight.execution.rules.guided import PositiveGradients
 from probelight.execution.rules.lrp import RULES, LrpRules, Sharing
 from probelight.execution.rules.rewriting import Rewriter
 from probelight.execution.sampling import completeness_error, gap
+from probelight.isolation.patches import without_tf32
 from probelight.methods.base import Method
 from probelight.methods.cam import GradCAM
 from probelight.methods.paths import BaselineMethod
@@ -34,6 +35,7 @@ class DeepLIFT(BaselineMethod):
         one_baseline = not self.real_baselines if self.baselines is None else len(self.baselines) == 1
         return Needs(own_pass=one_baseline and traced.plan.objective.linear_in_logits)
 
+    @without_tf32()
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         baselines, values = self.baselines_in(passes), widened(torch.zeros_like(passes.inputs))
         for rows, draws, slopes in multipliers(passes, baselines, needs.own_pass):
@@ -111,6 +113,7 @@ class GuidedGradCAM(GradCAM):
         )
 
 
+@without_tf32()
 def _gradient_under(
     passes: Passes, new_rules: Callable[[], Rewriter], check: Callable[..., None], memory: int = 1
 ) -> Tensor:

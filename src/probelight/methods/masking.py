@@ -6,6 +6,7 @@ from torch import Tensor
 from probelight.core.arguments import TensorSpec, as_tensor, is_file
 from probelight.core.attribution import Attribution
 from probelight.core.messages import ArgumentError, require_count, unknown
+from probelight.core.rows import sent_like, widest
 from probelight.execution.groups import PATCHES, Groups, groups_of, masked_scores, require_few
 from probelight.execution.passes import Passes
 from probelight.execution.plan import Needs, TracedModel
@@ -51,11 +52,10 @@ class MaskingMethod(BaselineMethod):
         baselines = self.baselines_in(passes)
         baselines = baselines.mean(0, keepdim=True) if self.baselines is None else baselines
         parts = []
-        for row, sample in enumerate(passes.inputs):
-            groups = groups_of(passes, row, self.groups, self.patches)
+        for row, groups in enumerate(groups_of(passes, self.groups, self.patches)):
             kept = self.masks(passes, groups)
             values, figures = self.estimate(passes, kept, masked_scores(passes, row, groups, kept, baselines))
-            parts.append(passes.heatmaps.signed(groups.spread(values, sample)[None], **figures))
+            parts.append(passes.heatmaps.signed(groups.spread(values, passes.inputs[row])[None], **figures))
         return Attribution.concatenate(parts)
 
     def masks(self, passes: Passes, groups: Groups) -> Tensor:
@@ -156,14 +156,14 @@ class LIME(SampledMasks):
         return kept
 
     def estimate(self, passes: Passes, kept: Tensor, scores: Tensor) -> tuple[Tensor, Figures]:
-        masks, observed = kept.double(), scores.cpu().double()
+        masks = kept.double()
         distance = 1 - masks.mean(1).sqrt()
         weights = torch.exp(-((distance / self.KERNEL_WIDTH) ** 2) / 2)
         weights /= weights.sum()
-        masks, observed = (
-            (masks - weights @ masks) * weights.sqrt()[:, None],
-            (observed - weights @ observed) * weights.sqrt(),
-        )
-        coefficients = torch.linalg.pinv(masks.T @ masks, hermitian=True) @ (masks.T @ observed)
+        masks = (masks - weights @ masks) * weights.sqrt()[:, None]
+        solver, observed = torch.linalg.pinv(masks.T @ masks, hermitian=True) @ masks.T, widest(scores)
+        masks, weights, solver = (sent_like(on_host, observed) for on_host in (masks, weights, solver))
+        observed = (observed - weights @ observed) * weights.sqrt()
+        coefficients = solver @ observed
         unexplained = (observed - masks @ coefficients).square().sum() / observed.square().sum()
         return coefficients.to(scores), {"r_squared": (1 - unexplained).to(scores)[None]}

@@ -50,7 +50,8 @@ class Faithfulness(ModelStatistic):
             masks = torch.unflatten(passes.layout.like_input(masks), 0, (draws.stop - draws.start, -1))
             return torch.where(masks, passes.inputs[rows], cache[self][rows])
 
-        scores = passes.all_scores(2 * sizes, partly_shown, as_probability=True)
+        with passes.runner.coarsely():
+            scores = passes.all_scores(2 * sizes, partly_shown, as_probability=True)
         if not has_probability:
             distance = (scores - passes.shared.score).abs()
             scores = -distance / distance.amax(0).clamp(min=torch.finfo(distance.dtype).tiny)

@@ -40,7 +40,7 @@ def gini(heatmap: Tensor, mask: Tensor | None = None) -> Tensor:
     """The Gini coefficient: 0 for a uniform map, nearly 1 for a single point."""
     mass = widened(shares(heatmap)).detach()
     ordered = torch.from_numpy(np.sort(mass.numpy())) if mass.is_cpu else mass.sort().values  # NumPy sorts faster
-    rank = torch.arange(ordered.shape[1], 0, -1).to(ordered)
+    rank = torch.arange(ordered.shape[1], 0, -1, dtype=ordered.dtype, device=ordered.device)
     positions = _positions(heatmap, mask)
     return (positions + 1 - 2 * ordered @ rank) / positions
 

@@ -13,7 +13,7 @@ from probelight.core.attribution import Attribution, Settings
 from probelight.core.config import Config, Forward, Target
 from probelight.core.layout import Kind
 from probelight.core.messages import ArgumentError, Messages, NotApplicableError, require_count, require_size
-from probelight.core.rows import widened
+from probelight.core.rows import sent, sent_like, widened
 from probelight.execution.baselines import baselines_for, checked_baselines
 from probelight.execution.chunks import Chunker
 from probelight.execution.groups import PATCHES, groups_of, masked_scores
@@ -126,7 +126,7 @@ class Curve(ModelStatistic):
     def _curve(self, passes: Passes, evidence: Tensor) -> Tensor:
         real = torch.ones_like(evidence, dtype=torch.bool) if passes.mask is None else passes.mask
         flat = evidence.masked_fill(~real, -torch.inf).flatten(1)
-        shuffled = torch.randperm(flat.shape[1], generator=private_generator(passes.seed)).to(flat.device)
+        shuffled = sent(torch.randperm(flat.shape[1], generator=private_generator(passes.seed)), flat.device)
         order = shuffled[flat[:, shuffled].argsort(dim=1, descending=True, stable=True)]  # ties in random order
         place = order.argsort(1) * self.steps // real.flatten(1).sum(1, keepdim=True).clamp(min=1)
         step_of = passes.layout.like_input(place.view_as(evidence)[:, None])
@@ -192,15 +192,15 @@ class Infidelity(ModelStatistic):
         else:
             contributions = passes.layout.like_input(maps.evidence[:, None])
         results = []
-        for row, own in enumerate(contributions):
-            groups = groups_of(passes, row, "auto", PATCHES)
+        for row, (own, groups) in enumerate(zip(contributions, groups_of(passes, "auto", PATCHES), strict=True)):
             removed = torch.rand(self.samples, groups.count, generator=private_generator(passes.seed)) < 0.2
             if (self, row) not in cache:
                 cache[self, row] = masked_scores(passes, row, groups, ~removed, baselines_for(passes))
             fall = passes.shared.score[row] - cache[self, row]
             ids, own = torch.broadcast_tensors(groups.ids, own)
             predicted = (
-                removed.to(own) @ own.new_zeros(groups.count + 1).index_add_(0, ids.flatten(), own.flatten())[:-1]
+                sent_like(removed, own)
+                @ own.new_zeros(groups.count + 1).index_add_(0, ids.flatten(), own.flatten())[:-1]
             )
             results.append(1 - (predicted @ fall.to(own)) ** 2 / (predicted.square().sum() * fall.square().sum()))
         return {self.name: torch.stack(results)}
@@ -253,6 +253,6 @@ def _random_weights(module: nn.Module, seed: int) -> Iterator[None]:
         for weight in module.parameters():
             if weight.ndim > 1 and weight.is_floating_point():
                 undo.callback(setattr, weight, "data", weight.data)
-                noise = torch.randn(weight.shape, generator=generator, dtype=torch.float32).to(weight)
+                noise = sent_like(torch.randn(weight.shape, generator=generator, dtype=torch.float32), weight)
                 weight.data = noise * weight.data.square().mean().sqrt()
         yield

@@ -53,16 +53,21 @@ class Summary:
         """Whether any statistic has this `compares_with`."""
         return any(statistic.compares_with == context for statistic in self.statistics.values())
 
-    def per_sample(self, maps: Attribution, context: Mapping[str, Sequence[Any]]) -> dict[str, Tensor]:
-        """Each statistic's values, unless none is finite. `context` holds the arguments for each `compares_with`."""
+    def per_sample(self, maps: Attribution, context: Mapping[str, Sequence[Any]], on_device: bool) -> dict[str, Tensor]:
+        """The values of our free statistics `on_device`, or else of the others, which get maps on the CPU.
+
+        `context` holds the arguments for each `compares_with`.
+        """
         values: dict[str, Tensor] = {}
         for name, statistic in self.statistics.items():
+            if (name in FREE and type(statistic) is BY_NAME[name]) != on_device:
+                continue
             others = context.get(statistic.compares_with, ()) if statistic.compares_with else ()
             if others or statistic.compares_with is None:
                 values[name] = statistic.per_sample(maps, *others).float()
             if isinstance(statistic, Curve):
                 values[f"{name}_random"] = where_usable(maps.heatmap, maps.measures.get(f"{name}_random"))
-        return {name: each for name, each in values.items() if each.isfinite().any()}
+        return values
 
     def means(self, values: dict[str, Tensor], outcome: Outcome) -> dict[str, float]:
         """The finite means to log, over all samples and for each requested group."""

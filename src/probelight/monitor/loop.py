@@ -7,6 +7,7 @@ from torch import nn
 
 from probelight.core import trees
 from probelight.core.batch import Batch
+from probelight.core.rows import sent
 from probelight.data.samples import Samples
 from probelight.inspection.step.dry_run import Step
 from probelight.isolation.context import device_of, isolated
@@ -20,6 +21,7 @@ class Loop:
     ranks = Ranks()
     datamodule: Any = None
     shows_progress = False
+    trains_in_bfloat16 = False
     edits_batches = False  # its hooks may change a batch in ways that only a real step shows
     validates = False  # it has batches that a probe can be copied from
 
@@ -42,13 +44,14 @@ class Loop:
 
     def as_step_gets_it(self, model: nn.Module, samples: Samples, loader: int) -> Batch:
         """The samples on the model's device. On the CPU they are not copied."""
-        tree = trees.map_tensors(samples.batch.tree, lambda tensor: tensor.to(device_of(model)))
+        device = device_of(model)
+        tree = trees.map_tensors(samples.batch.tree, lambda tensor: sent(tensor, device))
         return Batch.of(tree, samples.batch.size)
 
     def precision(self, model: nn.Module, batch: Batch) -> AbstractContextManager[Any]:
         """The context that the model needs for its floating-point types."""
         return nullcontext()
 
-    def writers(self) -> list[tuple[str, Writer]]:
-        """Where records go, each with a name for messages."""
+    def writers(self) -> list[Writer]:
+        """Where records go."""
         return []

@@ -34,6 +34,7 @@ def maps_of_predictions(method: Method, needs: Needs, passes: Passes, of_labels:
             [needs],
             positions,
             passes.background,
+            passes.assumptions,
         ).begin()
         found = others.heatmaps.completed(method.attribute(others, needs), others.shared.outcome)
         evidence[indices(rows, evidence.device)] = found.evidence

@@ -1,7 +1,7 @@
 """Runs an analysis again and again in a training: takes the samples, makes the run, and writes its results."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from probelight.core.batch import Batch
 from probelight.core.config import Config
 from probelight.core.messages import Messages, ProbelightError
 from probelight.core.results.moment import Moment
-from probelight.core.results.results import Results, attributions_in
+from probelight.core.results.results import attributions_in
 from probelight.data.naming import given_naming
 from probelight.data.probe import Probe
 from probelight.data.samples import Form, Request
@@ -26,14 +26,12 @@ from probelight.monitor.observing import REFUSED, RealStep
 from probelight.monitor.probe_state import ProbeState
 from probelight.monitor.progress import showing_progress
 from probelight.monitor.ranks import Ranks
+from probelight.monitor.reporter import Found, Reporter
 from probelight.monitor.run import Analysis, Run
 from probelight.monitor.schedule import Schedule
-from probelight.output.about import about
-from probelight.output.bounded_files import BoundedFiles
-from probelight.output.drawing import add_media, add_numbers
+from probelight.output.drawing import add_numbers
 from probelight.output.history.writing import HistoryWriter
 from probelight.output.record import Record
-from probelight.shortcuts.finding import Finding
 
 STATE_VERSION = 1
 RAN_OUT = (
@@ -54,23 +52,21 @@ class Monitor:
     ) -> None:
         given_naming(config)  # refuses wrong names now
         self.analysis, self.probes, self.config = analysis, probes, config
-        self.messages, self.history = messages, history
+        self.messages = messages
         self.chunker = Chunker(config.chunk_size)
         self.faults = Faults(messages, raise_all=config.on_error == "raise")
         self.schedule = Schedule(config, messages)
+        self.reporter = Reporter(config, self.faults, history, has_card=not analysis.section)
         self.latest: dict[str, Attribution] = {}  # the last run's maps
         self.stop_training = False  # the last run asks for it
         self._states: dict[str, ProbeState] = {}  # by prefix: validation and test each have their own
-        self._prefix = self._card = ""
-        self._files = BoundedFiles()
+        self._prefix = ""
 
     def begin_training(self) -> None:
         """Forgets an earlier training."""
-        self._states, self._card, self.schedule.validations = {}, "", 0
-        self._files = BoundedFiles()
+        self._states, self.schedule.validations = {}, 0
         self.analysis.begin()
-        if self.history is not None:
-            self.history.begin()
+        self.reporter.begin()
 
     def open(self, ranks: Ranks, sampler_of: Callable[[Any], Any], testing: bool = False) -> None:
         """Gets ready for a fit, a validation or a test."""
@@ -85,8 +81,13 @@ class Monitor:
             request = Request(probe, analysis.background, config.label, config.seed, analysis.fresh)
             state.source = Source(request, self.messages, sampler_of)
 
+    def flush(self) -> None:
+        """Waits until everything is written, and reports what went wrong with that."""
+        self.reporter.collect(leave=0)
+
     def close(self) -> None:
-        """Lets go of loaders, samples and the model."""
+        """Writes what is left, and lets go of loaders, samples and the model."""
+        self.flush()
         for state in self._states.values():
             state.source = None
             state.forget_model()
@@ -113,32 +114,29 @@ class Monitor:
 
     def run(self, model: nn.Module, loop: Loop, moment: Moment) -> dict[str, float]:
         """Runs the analysis on every probe and writes the results. Returns the scalars, on every rank."""
-        started, record, by_probe = time.perf_counter(), Record(moment, files=self._files), {}
+        started, record, found = time.perf_counter(), Record(moment), []
         progress = showing_progress(self.chunker, self.messages.speaker, loop.shows_progress)
+        self.chunker.in_training = moment.stage in ("before", "fit")
         with self.schedule.charging(ends_run=True), torch.inference_mode(False), progress:
             for run in self._runs(model, loop, moment):
                 if (results := run.results(self.analysis)) is not None:
-                    by_probe[run.state.name] = results
+                    found.append((run.state, results))
                     if loop.ranks.rank == 0:
-                        self._add(record, results, run.state)
+                        add_numbers(record, run.state.prefix, results)
+            by_probe = {state.name: results for state, results in found}
             self.latest = attributions_in(by_probe)
             self.stop_training = any(results.stop_training for results in by_probe.values())
+            if moment.stage == "before":
+                torch.cuda.empty_cache()  # training would reserve its own blocks beside ours
             if self.chunker.ran_out:
                 self.faults.note("memory", RAN_OUT.format(self.chunker.size))
-            if not record.is_empty or any(results.panels or results.texts for results in by_probe.values()):
+            if record.scalars or any(results.panels or results.texts for results in by_probe.values()):
                 record.scalars[f"{self._prefix}/seconds"] = time.perf_counter() - started + self.schedule.before_run
                 if loop.ranks.rank == 0:
-                    self._write(loop, record, by_probe)
+                    self._report(loop, record, found)
             everyone = [heard for heard in loop.ranks.gather((record.scalars, self.faults.found)) if heard]
         self.faults.settle([fault for _, faults in everyone for fault in faults])
         return everyone[0][0]
-
-    def save_findings(self, findings: Sequence[Finding]) -> None:
-        """Adds a detector's findings to the history. For rank zero."""
-        if self.history is not None and not self.config.private:
-            with self.faults.guard("Saving the findings"):
-                self.history.save_findings([(str(found), found.picture) for found in findings])
-            self.faults.settle(self.faults.found)
 
     def state_dict(self) -> dict[str, Any]:
         """The state for a checkpoint. The seed chooses the samples, so a digest of them is enough."""
@@ -148,8 +146,8 @@ class Monitor:
             "validations": self.schedule.validations,
             "fingerprints": fingerprints,
         }
-        if self.history is not None:
-            state |= {"history": self.history.run_id, "history_entries": self.history.entries}
+        if (history := self.reporter.saved_history()) is not None:
+            state |= {"history": history.run_id, "history_entries": history.entries}
         elif not self.analysis.section:
             state["history"] = None
         return state | self.analysis.state_dict(self.config)
@@ -164,8 +162,8 @@ class Monitor:
         self.schedule.validations = state["validations"]
         for prefix, fingerprint in state["fingerprints"].items():
             self._state(prefix).fingerprint = fingerprint
-        if self.history is not None and state["history"] is not None:
-            self.history.begin(state["history"], state.get("history_entries"))
+        if (history := self.reporter.saved_history()) is not None and state["history"] is not None:
+            history.begin(state["history"], state.get("history_entries"))
         self.analysis.load_state_dict(state)
 
     def _state(self, prefix: str) -> ProbeState:
@@ -201,30 +199,10 @@ class Monitor:
                 yield Run(model, samples, self.config, moment, number, loop, loader, state, self.chunker, self.faults)
             state.check = None
 
-    def _add(self, record: Record, results: Results, state: ProbeState) -> None:
-        add_numbers(record, state.prefix, results)
-        if self.config.private:
-            return
-        timelines = state.timelines if state.probe.worst is None else None
-        is_new = timelines is not None and not timelines and record.moment.stage == "before"
-        if is_new and self.history is not None and results.samples is not None:
-            with self.faults.guard("Reading the earlier maps for the timeline"):
-                entries = self.history.earlier(state.name, results.samples, record.moment.step)
-                state.timelines.add_saved(entries, state.name)
-        with self.faults.guard(f"Drawing{state.label}"):
-            add_media(record, state.prefix, results, timelines)
-
-    def _write(self, loop: Loop, record: Record, by_probe: dict[str, Results]) -> None:
-        if not self.analysis.section and not self.config.private:
-            card = about(self.messages.information, by_probe.values())
-            if card != self._card:
-                record.texts[f"{self._prefix}/about"] = self._card = card
+    def _report(self, loop: Loop, record: Record, found: Found) -> None:
         writers = []
         with self.faults.guard("Finding the loggers"):
             writers = loop.writers()
-        for destination, write in writers:
-            with self.faults.guard(f"Writing to {destination}"):
-                write(record)
-        if self.history is not None:
-            with self.faults.guard(f"Saving to {self.history.path}"):
-                self.history.save(record.moment, record.scalars, {} if self.config.private else by_probe)
+        with self.faults.guard("Writing"):
+            self.reporter.collect()
+            self.reporter.report(record, self._prefix, found, writers)

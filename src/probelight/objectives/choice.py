@@ -1,5 +1,6 @@
 """Choosing the task, the labels and the class to explain."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ def find_objective(
     if label_path is None and isinstance(target, str) and target == "label":
         raise ArgumentError('`target="label"` needs labels, and the batch has none. Name them with `label=`.')
     if isinstance(target, int | Tensor):
-        target = _checked_classes(target, task, call.size)
+        target = checked_classes(target, task, call.size)
     return Objective(task, readout, label_path, target, from_step)
 
 
@@ -147,15 +148,14 @@ def _largest_class(task: Task, labels: Tensor) -> int:
     return 0 if classes is None else int(classes.max())
 
 
-def _checked_classes(target: int | Tensor, task: Task, size: int) -> Tensor:
-    """A class for each sample. It is checked on the host: on a GPU, an index out of range would ruin the process."""
-    classes = torch.as_tensor(target).detach().cpu().flatten()
-    if len(classes) not in (1, size) or bool((classes != classes.long()).any()):
+def checked_classes(target: int | Tensor, task: Task, size: int, holds: Callable[[Tensor], bool] = bool) -> Tensor:
+    """A class for each sample, in range even if `holds` only assumes so: on a GPU, any other ruins the process."""
+    given, count = torch.as_tensor(target).detach().flatten(), task.classes
+    classes = given.long().clamp(0, None if count is None else count - 1)
+    fits = len(given) in (1, size) and (bool if given.is_cpu else holds)((given == classes).all())
+    if not fits and (len(given) not in (1, size) or (given != given.long()).any()):
         raise ArgumentError(f"`target` must hold one class, or one for each of the {size} samples, as whole numbers.")
-    classes = classes.long()
-    for value in (int(classes.min()), int(classes.max())):
-        if not 0 <= value < (task.classes or torch.inf):
-            raise ArgumentError(
-                f"`target` class {value} is out of range: the model has {task.classes} classes, from 0."
-            )
-    return classes.expand(size).clone()
+    if not fits:
+        value = int(given[given != classes][0])
+        raise ArgumentError(f"`target` class {value} is out of range: the model has {count} classes, from 0.")
+    return classes.expand(size)

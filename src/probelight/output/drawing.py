@@ -10,6 +10,7 @@ from probelight.core.attribution import Attribution
 from probelight.core.results.annotated import AnnotatedSamples
 from probelight.core.results.panels import EmbeddingPanel
 from probelight.core.results.results import Results
+from probelight.output.background import pause_for_forks
 from probelight.output.pictures.charts import switching_curves
 from probelight.output.pictures.panels import draw_panel
 from probelight.output.pictures.sheets import Sheets
@@ -33,6 +34,7 @@ def add_media(record: Record, prefix: str, results: Results, timelines: Timeline
     if results.samples is not None:
         _add_maps(record, prefix, results, results.samples, timelines)
     for key, panel in results.panels.items():
+        pause_for_forks()
         record.pictures[f"{prefix}/{key}"] = Picture(draw_panel(panel, str(record.moment)))
         if isinstance(panel, EmbeddingPanel):
             columns = panel.samples.columns() | dict(zip("xy", panel.points.T.tolist(), strict=True))
@@ -43,11 +45,13 @@ def _add_maps(
     record: Record, prefix: str, results: Results, samples: AnnotatedSamples, timelines: Timelines | None
 ) -> None:
     """Adds all that shows the attribution maps: sheets, timelines, histograms and the table of samples."""
+    pause_for_forks()
     sheets = Sheets(samples, results.attributions, str(record.moment), of_predictions=results.of_predictions)
     if timelines is not None:
         timelines.add(sheets, record.moment)
     pictures = {"overview": sheets.overview()} | _curves(results.attributions, sheets.when)
     for name, found in results.attributions.items():
+        pause_for_forks()
         pictures[f"{name}/heatmaps"] = sheets.heatmaps(name)
         if timelines is not None:
             pictures |= timelines.pictures(sheets, name)
@@ -56,8 +60,10 @@ def _add_maps(
             pictures[f"{name}/objects"] = sheets.of_tiles(f"objects cut from {name}", tiles)
         if histogram := Histogram.of(found.values):
             record.histograms[f"{prefix}/{name}/histogram"] = histogram
-    photo = samples.layout.kind == "image" and max(samples.layout.grid(samples.inputs)) > SMALL
-    record.pictures |= {f"{prefix}/{key}": Picture(picture, photo) for key, picture in pictures.items()}
+    photo = samples.layout.kind in ("image", "volume") and max(samples.layout.grid(samples.inputs)) > SMALL
+    for key, picture in pictures.items():
+        pause_for_forks()
+        record.pictures[f"{prefix}/{key}"] = Picture(picture, photo)
     record.tables[f"{prefix}/samples"] = _table(sheets, results.table)
 
 

@@ -23,7 +23,7 @@ class Picture:
     def __init__(self, image: Image.Image, photo: bool = False) -> None:
         self.image = image
         self.ending = "jpg" if photo else "png"
-        self.encoded = self._as("JPEG", quality=90, subsampling=0) if photo else self.png
+        self.encoded = self._as("JPEG", quality=85, subsampling=0) if photo else self.png
 
     @cached_property
     def png(self) -> bytes:
@@ -75,10 +75,6 @@ class Record:
     tables: dict[str, dict[str, list[Any]]] = field(default_factory=dict)  # columns of text, numbers or images
     embeddings: dict[str, Embedding] = field(default_factory=dict)
     files: BoundedFiles = field(default_factory=BoundedFiles)  # the same for all records of a training
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.scalars or self.pictures or self.texts)
 
 
 def wrapped(text: str) -> str:

@@ -83,7 +83,7 @@ class Intervention:
             contest = torch.stack([self.classes[rows], self.classes[donors]], 1).to(start.device)
             for step in range(PATH_STEPS):
                 point = (start + (step + 0.5) / PATH_STEPS * change).requires_grad_()
-                with passes.runner.lean():
+                with passes.runner.lean(len(point)):
                     logits = passes.runner.logits_of(point, rows.tolist())
                 own, rival = self.task.by_class(logits).gather(1, contest).unbind(1)
                 total += passes.runner.backward(own - rival, [point])[0]

@@ -12,6 +12,7 @@ from probelight.core.outcome import NO_LABEL
 from probelight.core.results.annotated import AnnotatedSamples
 from probelight.core.results.panels import Panel
 from probelight.core.results.results import Results
+from probelight.core.rows import on_host
 from probelight.execution.features import Features
 from probelight.execution.passes import Passes
 from probelight.execution.plan import TracedModel
@@ -24,14 +25,14 @@ class Snapshot:
 
     passes: Passes
     features: dict[Layer, Features]  # from the input to the head
-    annotated: AnnotatedSamples
+    annotated: AnnotatedSamples  # its inputs are on the device, as are the features
     results: Results
     previous: dict[str, Tensor]  # what views keep for the next run on the same samples
 
     def log(self, key: str, value: float | Tensor | str | Panel) -> None:
         """Adds a picture, a text or a scalar to the results. NaN is dropped."""
         if isinstance(value, Panel):
-            self.results.panels[key] = value
+            self.results.panels[key] = on_host(value)
         elif isinstance(value, str):
             self.results.texts[key] = value
         elif not math.isnan(value):

@@ -63,7 +63,7 @@ class Concepts(View):
 
         def features(inputs: Tensor | None) -> Tensor:
             given = None if inputs is None else as_inputs(passes, inputs, "examples")
-            return features_of(passes, [layer], given)[0][layer].mean.double()
+            return features_of(passes, [layer], given)[0][layer].mean.cpu().double()
 
         others = features(self.random)
         for name, inputs in self.examples.items():

@@ -26,7 +26,7 @@ class ProxyTree(View):
         predictions = annotated.outcome.prediction
         if predictions is None:
             raise NotApplicableError("It needs a classifier or a regression.")
-        columns = annotated.layout.channels_first(annotated.inputs).float().mean(1).numpy()
+        columns = annotated.layout.channels_first(annotated.inputs).float().mean(1).cpu().numpy()
         order = torch.randperm(len(annotated), generator=private_generator(snapshot.passes.seed)).numpy()
         held_out, fitted = order[: len(order) // 3], order[len(order) // 3 :]
         regression = predictions.is_floating_point()

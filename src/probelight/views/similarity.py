@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from probelight.core.rows import sent, widest
 from probelight.views.base import Snapshot, View
 
 
@@ -16,8 +17,8 @@ class Similarity(View):
         for layer, features in snapshot.features.items():
             key = f"{layer.name}/cka"
             if key in snapshot.previous:
-                snapshot.log(key, cka(features.mean, snapshot.previous[key]))
-            snapshot.previous[key] = features.mean
+                snapshot.log(key, cka(features.mean, sent(snapshot.previous[key], features.mean.device)))
+            snapshot.previous[key] = features.mean.cpu()
 
 
 def cka(first: Tensor, second: Tensor) -> Tensor:
@@ -25,7 +26,7 @@ def cka(first: Tensor, second: Tensor) -> Tensor:
 
     The plain estimate is near 1 for any two wide layers.
     """
-    grams = [_centred_gram(features.double()) for features in (first, second)]
+    grams = [_centred_gram(widest(features)) for features in (first, second)]
     return torch.sum(grams[0] * grams[1]) / (grams[0].square().sum() * grams[1].square().sum()).sqrt()
 
 

@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
+from torch import Tensor
 
+from probelight.core.layout import Shape
 from probelight.core.messages import ArgumentError, unknown
+from probelight.core.results.annotated import AnnotatedSamples
 from probelight.core.results.panels import FeatureMapPanel, PatchPanel, UnitPeaks
 from probelight.core.rows import spaced
 from probelight.execution.features import watch
@@ -46,7 +49,7 @@ class FeatureMaps(UnitView):
         chosen, rows = dict(self.chosen(snapshot)), spaced(len(snapshot.annotated), self.samples)
         seen, _ = watch(snapshot.passes, list(chosen), snapshot.passes.inputs[rows], rows)
         for layer, units in chosen.items():
-            panel = FeatureMapPanel(layer.name, units, snapshot.annotated.take(rows), seen[layer][:, units].cpu())
+            panel = FeatureMapPanel(layer.name, units, snapshot.annotated.take(rows), seen[layer][:, units])
             snapshot.log(f"{layer.name}/{self.name}", panel)
 
 
@@ -58,10 +61,30 @@ class TopPatches(UnitView):
 
     def show(self, snapshot: Snapshot) -> None:
         for layer, units in self.chosen(snapshot):
-            features, grid, peaks = snapshot.features[layer], layer.arrangement.grid, []
+            features, grid, peaks = snapshot.features[layer].cpu(), layer.arrangement.grid, []
             for unit in units:
                 rows = features.peak[:, unit].topk(min(self.patches, len(snapshot.annotated))).indices
                 cells = torch.stack(torch.unravel_index(features.peak_at[rows, unit], grid), 1).tolist()
                 dead = bool(features.peak[:, unit].max() == features.low[:, unit].min())
                 peaks.append(UnitPeaks(unit, rows.tolist(), cells, dead))
-            snapshot.log(f"{layer.name}/{self.name}", PatchPanel(layer.name, grid, snapshot.annotated, peaks))
+            panel = PatchPanel(layer.name, peaks, _crops(snapshot.annotated, peaks, grid), snapshot.annotated.naming)
+            snapshot.log(f"{layer.name}/{self.name}", panel)
+
+
+def _crops(annotated: AnnotatedSamples, peaks: list[UnitPeaks], grid: Shape) -> Tensor:
+    """Cuts the patches out where the samples are, so that only they are brought from a device."""
+    images = annotated.layout.channels_first(annotated.inputs)
+    height, width = images.shape[2:]
+    crops = [
+        images[row, :, _around(y, grid[0], height), _around(x, grid[1], width)]
+        for own in peaks
+        for row, (y, x) in zip(own.rows, own.cells, strict=True)
+    ]
+    return torch.unflatten(torch.stack(crops), 0, (len(peaks), -1))
+
+
+def _around(cell: int, cells: int, pixels: int) -> slice:
+    """The pixels of the five cells around `cell`, along one axis."""
+    size = min(max(round(5 * pixels / cells), pixels // 8), pixels)
+    start = min(max(round((cell + 0.5) * pixels / cells - size / 2), 0), pixels - size)
+    return slice(start, start + size)

@@ -30,6 +30,11 @@ class AnnotatedSamples:
     index: Sequence[int | str] | None
     naming: Naming
 
+    def __post_init__(self) -> None:
+        if self.naming.tokens is not None:  # the user's tokenizer stays on the training thread
+            ids = self.inputs.unique().tolist() if self.layout.kind == "text" else []
+            object.__setattr__(self, "naming", self.naming.with_tokens_of(ids))
+
     def __len__(self) -> int:
         return len(self.inputs)
 

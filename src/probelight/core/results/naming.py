@@ -1,7 +1,7 @@
 """The names of classes, columns and tokens, and the normalisation of images."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,11 @@ class Naming:
 
     def words(self, ids: list[int]) -> list[str]:
         return list(map(str, ids)) if self.tokens is None else self.tokens(ids)
+
+    def with_tokens_of(self, ids: list[int]) -> "Naming":
+        """A copy that has looked these ids up, and knows no others."""
+        known = dict(zip(ids, self.words(ids), strict=True)) if ids else {}
+        return replace(self, tokens=lambda some: [known[number] for number in some])
 
     def columns(self, count: int) -> Sequence[str]:
         if self.features is not None and len(self.features) == count:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from probelight.core.layout import Shape
 from probelight.core.results.annotated import AnnotatedSamples
+from probelight.core.results.naming import Naming
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class UnitPeaks:
 @dataclass(frozen=True)
 class PatchPanel:
     layer: str
-    grid: Shape
-    samples: AnnotatedSamples
     peaks: list[UnitPeaks]
+    crops: Tensor  # (units, patches, channels, height, width)
+    naming: Naming
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class _Tapes:
         # Samples and draws swap roles: the baselines stay while the samples go by, so one tape can serve many chunks.
         for draws, rows in self.passes.blocks(len(self.passes), samples=len(self.baselines), memory=2):
             inputs, rules = self.passes.repeated(rows, draws).detach().requires_grad_(), self._rules(draws, rows)
-            with self.passes.runner.lean(), rules:
+            with self.passes.runner.lean(inputs.shape[:2].numel()), rules:
                 scores = self.passes.scores(inputs, rows)
             yield rows, draws, inputs, scores, rules
 
@@ -70,7 +70,7 @@ class _Tapes:
             self.recorded = wanted
             # A linear score adds nothing to the tape, so the classes need not be known yet.
             run = passes.runner.logits_of if passes.plan.objective.linear_in_logits else passes.scores_of
-            with passes.runner.lean(), DeepLiftRules(self.tape, recording=True):
+            with passes.runner.lean(inputs.shape[:2].numel()), DeepLiftRules(self.tape, recording=True):
                 run(inputs.flatten(0, 1).detach().requires_grad_(), passes.samples_in(rows, len(inputs)))
         return DeepLiftRules(self.tape, recording=False)
 

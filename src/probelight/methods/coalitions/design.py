@@ -13,6 +13,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from probelight.core.rows import sent_like, widest
 from probelight.isolation.randomness import private_generator
 from probelight.methods.coalitions.informative import most_informative
 
@@ -34,7 +35,8 @@ class Design:
         return torch.sub(*scores.chunk(2))
 
     def shapley_values(self, scores: Tensor) -> Tensor:
-        return (self.solver @ self.leads(scores.cpu().double())).to(scores)
+        leads = self.leads(widest(scores))
+        return (sent_like(self.solver, leads) @ leads).to(scores)
 
 
 @lru_cache(maxsize=32)

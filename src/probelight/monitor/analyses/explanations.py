@@ -12,14 +12,16 @@ from probelight.core.attribution import Attribution
 from probelight.core.messages import require_count
 from probelight.core.results.annotated import AnnotatedSamples
 from probelight.core.results.results import Results
-from probelight.core.rows import spaced
+from probelight.core.rows import on_host, sent, spaced
+from probelight.execution.assumptions import Assumptions
 from probelight.inspection.call import Call
 from probelight.inspection.regions import RegionSpec, region_fields, regions_in
 from probelight.methods.registry import MethodSpec, build_methods
 from probelight.metrics.functional import is_nonfinite
 from probelight.metrics.localisation import cut_objects
 from probelight.metrics.summary import FREE, MetricSpec, Summary
-from probelight.monitor.explainer import Explainer, Explanation
+from probelight.monitor.explanation import Explanation
+from probelight.monitor.method_plan import MethodPlan
 from probelight.monitor.run import Analysis, Run
 from probelight.output.pictures.tiles.images import natural_images
 
@@ -57,13 +59,18 @@ class Explanations(Analysis[RankMaps]):
     def measure(self, run: Run, call: Call) -> RankMaps:
         size, worst, ranks = run.samples.size, run.state.probe.worst, run.loop.ranks
         probe = call.take(range(size))
-        explainer = run.state.plan = run.state.plan or self._prepare(run, probe)
-        chosen = range(size) if worst is None else explainer.worst(probe, worst, run.chunker)
+        planned = run.state.plan = run.state.plan or self._prepare(run, probe)
+        chosen = range(size) if worst is None else planned.worst(probe, worst, run.chunker)
         rows = [chosen[place] for place in ranks.rows_among(len(chosen))]
         if not rows:
             return RankMaps(None)
-        explanation = explainer.run(probe, rows, self._background(run, call), run.chunker, run.faults.guard)
-        return RankMaps(explanation.cpu(), rows, self._objects(run, probe, explanation) if ranks.rank == 0 else None)
+        background = self._background(run, call)
+
+        def work(assumptions: Assumptions) -> Explanation:
+            return self._with_statistics(run, rows, planned.run(probe, rows, background, run.chunker, assumptions))
+
+        explanation: Explanation = planned.verified(work, on_host)
+        return RankMaps(explanation, rows, self._objects(run, probe, explanation) if ranks.rank == 0 else None)
 
     def conclude(self, run: Run, parts: list[RankMaps]) -> Results:
         rows = [row for part in parts for row in part.rows]
@@ -79,13 +86,28 @@ class Explanations(Analysis[RankMaps]):
             results.samples, objects = samples, parts[0].objects
             _remark_on(run, samples, maps)
             with run.faults.guard("Computing the statistics"):
-                self._add_statistics(run, results, samples, None if objects is None else objects[rows])
+                self._add_statistics(run, results, explanation, None if objects is None else objects[rows])
+        if run.state.probe.worst is None:
+            run.state.previous.update({name: found.heatmap for name, found in maps.items()})
         return results
 
-    def _prepare(self, run: Run, probe: Call) -> Explainer:
-        optional, guard = self._methods_are_default, run.faults.guard
-        explainer = Explainer.prepare(probe, self.methods, run.config, run.messages, optional, guard)
-        return replace(explainer, statistics=self.summary.on_model, shows_mistakes=not run.config.private)
+    def _prepare(self, run: Run, probe: Call) -> MethodPlan:
+        planned = MethodPlan(probe, self.methods, run.config, run.messages, self._methods_are_default, run.faults.guard)
+        planned.plan = replace(planned.plan, trains_in_bfloat16=run.loop.trains_in_bfloat16)
+        planned.statistics, planned.shows_mistakes = self.summary.on_model, not run.config.private
+        return planned
+
+    def _with_statistics(self, run: Run, rows: list[int], explanation: Explanation) -> Explanation:
+        """Adds the statistics that need only the maps, while those are on the device."""
+        maps, previous = explanation.attributions, run.state.previous
+        with run.faults.guard("Computing the statistics"):
+            for name, found in maps.items():
+                context: dict[str, list[Any]] = {
+                    "others": [other for other in maps.values() if other is not found],
+                    "previous": [_own_part(previous[name], rows, found.heatmap)] if name in previous else [],
+                }
+                explanation.statistics[name] = self.summary.per_sample(found, context, on_device=True)
+        return explanation
 
     def _background(self, run: Run, call: Call) -> Call | None:
         size = run.samples.size
@@ -108,8 +130,9 @@ class Explanations(Analysis[RankMaps]):
                 return regions_in(probe.batch, self.masks, grid, "masks")
         return None
 
-    def _add_statistics(self, run: Run, results: Results, samples: AnnotatedSamples, objects: Tensor | None) -> None:
-        previous, kind = run.state.previous, samples.layout.kind
+    def _add_statistics(self, run: Run, results: Results, explanation: Explanation, objects: Tensor | None) -> None:
+        assert results.samples is not None
+        samples, previous, kind = results.samples, run.state.previous, results.samples.layout.kind
         for name, found in results.attributions.items():
             if self.summary.wants("cuts") and kind == "image":
                 results.cuts[name] = cut_objects(natural_images(samples), found.heatmap)
@@ -119,13 +142,17 @@ class Explanations(Analysis[RankMaps]):
                 "masks": [] if objects is None else [objects],
                 "cuts": [] if objects is None or name not in results.cuts else [objects, results.cuts[name]],
             }
-            values = self.summary.per_sample(found, context)
+            values = self.summary.per_sample(found, context, on_device=False) | explanation.statistics.get(name, {})
+            values = {key: each for key, each in values.items() if each.isfinite().any()}
             if kind in ("table", "text"):
                 values.pop("border_mass", None)
             results.scalars |= {f"{name}/{key}": x for key, x in self.summary.means(values, samples.outcome).items()}
             results.table[name] = {key: each for key, each in values.items() if key in IN_TABLE or key not in FREE}
-            if run.state.probe.worst is None:
-                previous[name] = found.heatmap
+
+
+def _own_part(heatmaps: Tensor, rows: list[int], like: Tensor) -> Tensor:
+    """This rank's rows of all ranks' heatmaps, without the padding that joining them has added."""
+    return sent(heatmaps[rows[0] : rows[-1] + 1, *map(slice, like.shape[1:])], like.device)
 
 
 def _remark_on(run: Run, annotated: AnnotatedSamples, maps: dict[str, Attribution]) -> None:

@@ -65,7 +65,7 @@ class Representations(Analysis[Results]):
         features, outcome = run.chunker.attempt(partial(features_of, passes, planned.layers))
         if not all(own.mean.isfinite().all() for own in features.values()):
             raise ProbelightError("Some activations are not finite. The model has probably diverged: check the loss.")
-        inputs = planned.plan.feed.given(call).detach().cpu()
+        inputs = planned.plan.feed.given(call).detach()
         naming = run.naming(planned.plan, outcome.label, run.samples.index)
         annotated = AnnotatedSamples(inputs, None, planned.plan.layout, outcome, run.samples.index, naming)
         snapshot = Snapshot(passes, features, annotated, Results(), run.state.previous)

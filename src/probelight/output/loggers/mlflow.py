@@ -13,13 +13,14 @@ from probelight.output.record import Record
 LONGEST_KEY = 250
 
 
-def write_mlflow(logger: Any, record: Record, prefix: str = "") -> None:
-    """Logs scalars as metrics, and pictures and texts as artifacts of the logger's run.
-
-    `prefix` is the one that the logger itself puts before scalars' keys.
-    """
+def write_numbers(logger: Any, record: Record, prefix: str = "") -> None:
+    """Logs scalars as metrics. `prefix` is the one that the logger itself puts before their keys."""
     metrics = {_accepted(key, LONGEST_KEY - len(prefix)): value for key, value in record.scalars.items()}
     logger.log_metrics(metrics | {"epoch": record.moment.epoch}, step=record.moment.step)
+
+
+def write_media(logger: Any, record: Record, prefix: str = "") -> None:
+    """Logs pictures and texts as artifacts of the logger's run."""
     if files := files_of(record):
         # MLflow overwrites an artifact of the same name, and two runs can share a step.
         stem = f"{stem_for(record.moment)}-time={time.time_ns() // 1_000_000}"

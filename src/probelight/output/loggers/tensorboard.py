@@ -21,41 +21,60 @@ LAYOUT = {
 _with_layout: WeakSet[Any] = WeakSet()
 
 
-def write_tensorboard(logger: Any, record: Record, prefix: str = "") -> None:
-    """Writes a record. `prefix` is the one that the logger itself puts before scalars' keys.
+def write_numbers(logger: Any, record: Record, prefix: str = "") -> None:
+    """Writes the scalars. `prefix` is the one that the logger itself puts before their keys."""
+    _checksum_in_c()
+    _add_layout(logger.experiment)
+    values = [_described(prefix + key, "scalars", simple_value=number) for key, number in record.scalars.items()]
+    _add(logger, record, values)
 
-    The `add_*` methods take no description, and `add_image` would encode each picture again.
-    """
-    from tensorboard.compat.proto import summary_pb2 as proto
+
+def write_media(logger: Any, record: Record, prefix: str = "") -> None:
+    """Writes all else. The writer puts events into a queue, so any thread may call it."""
+    from tensorboard.compat.proto.summary_pb2 import Summary
     from torch.utils.tensorboard import summary
 
-    writer = logger.experiment
-    events = writer._get_file_writer()
-
-    def add(key: str, plugin: str, data_class: Any, tag_ending: str = "", **content: Any) -> None:
-        # Without a data class, TensorBoard's fast loader drops the description.
-        metadata = proto.SummaryMetadata(summary_description=description_of(key), data_class=data_class)
-        metadata.plugin_data.plugin_name = plugin
-        value = proto.Summary.Value(tag=prefix + key + tag_ending, metadata=metadata, **content)
-        events.add_summary(proto.Summary(value=[value]), record.moment.step)
-
-    _add_layout(writer)
-    for key, number in record.scalars.items():
-        add(key, "scalars", proto.DATA_CLASS_SCALAR, simple_value=number)
     for key, picture in record.pictures.items():
         width, height = picture.image.size
-        image = proto.Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=picture.encoded)
-        add(key, "images", proto.DATA_CLASS_BLOB_SEQUENCE, image=image)
-    for key, histogram in record.histograms.items():
-        add(key, "histograms", proto.DATA_CLASS_TENSOR, histo=_histogram(histogram))
+        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=picture.encoded)
+        _add(logger, record, [_described(prefix + key, "images", image=image)])
+    values = [_described(prefix + key, "histograms", histo=_histogram(x)) for key, x in record.histograms.items()]
     for key, text in record.texts.items():
         # Markdown takes indented text as code, and so leaves the user's words as they are.
-        (value,) = summary.text("", indent(wrapped(text), "    ")).value
-        add(key, "text", proto.DATA_CLASS_TENSOR, value.tag, tensor=value.tensor)
-    writer.flush()
+        (plain,) = summary.text(prefix + key, indent(wrapped(text), "    ")).value
+        values.append(_described(prefix + key, "text", tensor=plain.tensor))
+        values[-1].tag = plain.tag
+    _add(logger, record, values)
+    logger.experiment.flush()
     for key, embedding in record.embeddings.items():
         tag = prefix + key + ("" if record.moment.stage == "fit" else f"/{record.moment.stage}")
-        write_embedding(writer, tag, record.moment.step, embedding)
+        write_embedding(logger.experiment, tag, record.moment.step, embedding)
+
+
+def _described(tag: str, plugin: str, **content: Any) -> Any:
+    """A summary's value. The writer's `add_*` methods take no description, and would encode each picture again."""
+    from tensorboard.compat.proto import summary_pb2 as proto
+
+    # Without a data class, TensorBoard's fast loader drops the description.
+    kinds = {"scalars": proto.DATA_CLASS_SCALAR, "images": proto.DATA_CLASS_BLOB_SEQUENCE}
+    metadata = proto.SummaryMetadata(data_class=kinds.get(plugin, proto.DATA_CLASS_TENSOR))
+    metadata.summary_description, metadata.plugin_data.plugin_name = description_of(tag), plugin
+    return proto.Summary.Value(tag=tag, metadata=metadata, **content)
+
+
+def _add(logger: Any, record: Record, values: list[Any]) -> None:
+    from tensorboard.compat.proto.summary_pb2 import Summary
+
+    if values:
+        logger.experiment._get_file_writer().add_summary(Summary(value=values), record.moment.step)
+
+
+def _checksum_in_c() -> None:
+    """TensorBoard's own is plain Python, and holds the interpreter's lock for a fifth of a second for each megabyte."""
+    import google_crc32c
+    from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
+
+    pywrap_tensorflow.crc32c = lambda data: google_crc32c.value(bytes(data))
 
 
 def _histogram(histogram: Histogram) -> Any:

@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,6 +11,7 @@ from typing import Any
 from PIL.Image import Image
 
 from probelight.core.messages import ProbelightError
+from probelight.output.background import pause_for_forks
 from probelight.output.loggers.keys import shortened
 from probelight.output.record import Record, wrapped
 
@@ -17,39 +19,47 @@ LONGEST_ARTIFACT_NAME = 128
 NO_WAIT = timedelta(milliseconds=1)  # zero means the default, which drops an alert within a minute of the last
 
 
-def write_wandb(logger: Any, record: Record, prefix: str = "") -> None:
-    """Logs a record as one row. `prefix` is the one that the logger itself puts before each key.
+def write_numbers(logger: Any, record: Record, prefix: str = "") -> None:
+    """Starts the run if need be, and sends the alerts. The scalars go into one row with the media."""
+    run = logger.experiment
+    for title, text in record.alerts:
+        run.alert(title=title[:63], text=text[:4000], level="WARN", wait_duration=NO_WAIT)
 
-    The row goes through the logger, which adds the Trainer's step as a field and leaves W&B's own step alone.
+
+def write_media(logger: Any, record: Record, prefix: str = "") -> Callable[[], None]:
+    """Prepares a record's row, and returns the call that logs it. `prefix` is what the logger puts before each key.
+
+    Only the training thread may make that call, because each row moves W&B's own step and ends the user's open one.
     """
     import wandb
 
-    run, row = logger.experiment, dict[str, Any](record.scalars)
+    run, row, folder = logger.experiment, dict[str, Any](record.scalars), TemporaryDirectory()
     for key, histogram in record.histograms.items():
         row[key] = wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))  # type: ignore[arg-type]
     for key, text in record.texts.items():
         row[key] = wandb.Html(f"<pre>{html.escape(wrapped(text))}</pre>", data_is_not_path=True)
     vectors = {key: {**found.columns, "vector": found.vectors.tolist()} for key, found in record.embeddings.items()}
     tables = {_table_key(key, f"{run.id}{prefix}"): columns for key, columns in (record.tables | vectors).items()}
-    for table_key, columns in tables.items():
-        if table_key is not None:
-            row[table_key] = _table(columns)
-    for title, text in record.alerts:
-        run.alert(title=title[:63], text=text[:4000], level="WARN", wait_duration=NO_WAIT)
-    with TemporaryDirectory() as folder:
-        for number, (key, picture) in enumerate(record.pictures.items()):
-            if getattr(run.settings, "allow_media_symlink", False):  # W&B would only link to our temporary file
-                row[key] = wandb.Image(picture.image, caption=str(record.moment), file_type=picture.ending)
-            else:
-                file = Path(folder, f"{number}.{picture.ending}")  # from a file, W&B does not encode the picture again
-                file.write_bytes(picture.encoded)
-                row[key] = wandb.Image(str(file), caption=str(record.moment))
-        logger.log_metrics(row, step=record.moment.step)
-    if None in tables:
-        raise ProbelightError(
-            f"The tables are left out: W&B allows {LONGEST_ARTIFACT_NAME} characters for their names, and the run's "
-            "id and the logger's prefix take nearly all. Shorten those."
-        )
+    row |= {key: _table(columns) for key, columns in tables.items() if key is not None}
+    for number, (key, picture) in enumerate(record.pictures.items()):
+        pause_for_forks()
+        if getattr(run.settings, "allow_media_symlink", False):  # W&B would only link to our temporary file
+            row[key] = wandb.Image(picture.image, caption=str(record.moment), file_type=picture.ending)
+        else:
+            file = Path(folder.name, f"{number}.{picture.ending}")  # from a file, W&B does not encode it again
+            file.write_bytes(picture.encoded)
+            row[key] = wandb.Image(str(file), caption=str(record.moment))
+
+    def log() -> None:
+        with folder:
+            logger.log_metrics(row, step=record.moment.step)  # it adds the Trainer's step as a field
+        if None in tables:
+            raise ProbelightError(
+                f"The tables are left out: W&B allows {LONGEST_ARTIFACT_NAME} characters for their names, and the "
+                "run's id and the logger's prefix take nearly all. Shorten those."
+            )
+
+    return log
 
 
 def _table(columns: dict[str, list[Any]]) -> Any:

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from PIL import Image
 from torch import Tensor
 
@@ -21,7 +20,7 @@ from probelight.output.pictures.colours import colourise, scaled
 from probelight.output.pictures.legends import Legend
 from probelight.output.pictures.mosaics import gallery, mosaic, tiles_of
 from probelight.output.pictures.sheets import Sheets
-from probelight.output.pictures.tiles.images import fitted, natural_images
+from probelight.output.pictures.tiles.images import fitted, natural_colours, natural_images
 
 SIDE = 72
 
@@ -69,12 +68,8 @@ def _feature_maps(panel: FeatureMapPanel, when: str) -> Image.Image:
 def _patches(panel: PatchPanel, when: str) -> Image.Image:
     """A row for each unit, with crops of the inputs around its strongest activations."""
     rows = []
-    for peaks in panel.peaks:
-        crops = [
-            image[:, *map(_around, cell, panel.grid, image.shape[1:])]
-            for image, cell in zip(natural_images(panel.samples.take(peaks.rows)), peaks.cells, strict=True)
-        ]
-        tiles = tiles_of(torch.stack(crops) * (not peaks.dead), SIDE)
+    for peaks, crops in zip(panel.peaks, panel.crops, strict=True):
+        tiles = tiles_of(natural_colours(crops, panel.naming.normalisation) * (not peaks.dead), SIDE)
         rows.append((f"unit {peaks.unit}{' (dead)' * peaks.dead}", tiles))
     return mosaic(Legend(f"{when}: what excites {panel.layer}", "The strongest first, one from a sample."), rows)
 
@@ -100,10 +95,3 @@ def _evidence(panel: EvidencePanel, when: str) -> Image.Image:
 
 def _grey_or_rgb(images: Tensor) -> Tensor:
     return images.float() if images.shape[1] in (1, 3) else images.float().mean(1, keepdim=True)
-
-
-def _around(cell: int, cells: int, pixels: int) -> slice:
-    """The pixels of the five cells around `cell`, along one axis."""
-    size = min(max(round(5 * pixels / cells), pixels // 8), pixels)
-    start = min(max(round((cell + 0.5) * pixels / cells - size / 2), 0), pixels - size)
-    return slice(start, start + size)

@@ -99,9 +99,8 @@ def _undo(images: Tensor, normalisation: Normalisation | None) -> Tensor | None:
     if normalisation is None or not {len(normalisation.mean), len(normalisation.std)} <= {1, images.shape[1]}:
         return None
     per_channel = (1, -1, *[1] * (images.ndim - 2))
-    undone = images * torch.tensor(normalisation.std).view(per_channel) + torch.tensor(normalisation.mean).view(
-        per_channel
-    )
+    mean, std = (images.new_tensor(values).view(per_channel) for values in (normalisation.mean, normalisation.std))
+    undone = images * std + mean
     if max(normalisation.mean) > 1:  # the mean and std are on the scale 0 to 255
         undone = undone / 255
     return undone.clamp(0, 1) if normalisation.given or (undone.min() > -0.1 and undone.max() < 1.1) else None

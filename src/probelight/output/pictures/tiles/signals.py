@@ -42,7 +42,7 @@ def _curves(signal: Tensor) -> Image.Image:
         extremes = [sign * F.adaptive_max_pool1d(sign * signal, width) for sign in (-1, 1)]
         signal = torch.stack(extremes, 2).flatten(1)
     mask = Image.new("L", (width, HEIGHT * OVERSAMPLING))
-    across = (torch.arange(signal.shape[1]) + 0.5) * width / signal.shape[1]
+    across = (torch.arange(signal.shape[1], dtype=signal.dtype) + 0.5) * width / signal.shape[1]
     for channel, values in enumerate(signal):
         points = torch.stack([across, (channel + 0.9 - 0.8 * values) * lane], 1)
         ImageDraw.Draw(mask).line(points.flatten().tolist(), fill=255, width=3)
