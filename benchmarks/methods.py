@@ -1,6 +1,7 @@
 """Every other method: ResNet-18, and ViT-S/16 for attention"""
 
 import copy
+from functools import partial
 
 import captum.attr as ca
 import pytorch_grad_cam
@@ -13,7 +14,7 @@ from zennit.torchvision import ResNetCanonizer
 
 from benchmarks.cases import LARGE, SMALL, Case, print_cases
 from benchmarks.subjects import frozen, labelled_photos, resnet18_for_captum, torchvision_resnet18
-from probelight import ExplanationMonitor, explain
+from probelight import Explainer, ExplanationMonitor, explain
 from probelight.methods import (
     LIME,
     AblationCAM,
@@ -31,10 +32,12 @@ class Cases:
         self.trainable, self.model, self.x, self.y = copy.deepcopy(model), frozen(model), inputs, labels
 
     def case(self, method, **about):
-        def ours():
-            return next(iter(explain(self.model, self.x, method, target=self.y).values())).values
+        explainer, once = Explainer(self.model, method), partial(explain, self.model, self.x, method, target=self.y)
 
-        return Case(ours, lambda: ExplanationMonitor(method, len(self.x)), **about)
+        def ours():
+            return next(iter(explainer(self.x, target=self.y).values())).values
+
+        return Case(ours, lambda: ExplanationMonitor(method, len(self.x), faithfulness=False), once=once, **about)
 
     def in_batches(self, work, size=8):
         return lambda: torch.cat([work(*part) for part in zip(self.x.split(size), self.y.split(size), strict=True)])

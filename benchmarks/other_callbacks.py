@@ -9,19 +9,18 @@ from probelight import RepresentationMonitor, ShortcutDetector
 
 def row(kind, model, inputs, labels):
     """The bare passes are as many as the callback made in its last run."""
-    passes, callback = {False: 0, True: 0}, kind(on_error="raise")
-    run = callback.run
+    passes = {False: 0, True: 0}
+
+    class Counted(kind):
+        def on_validation_start(self, *args):
+            passes.update(dict.fromkeys(passes, 0))
+            super().on_validation_start(*args)
 
     def count(_, args):
         passes[args[0].requires_grad and torch.is_grad_enabled()] += len(args[0])
 
-    def counted_run(*args):
-        passes.update(dict.fromkeys(passes, 0))
-        run(*args)
-
-    callback.run = counted_run
     with model.register_forward_pre_hook(count):
-        seconds = run_seconds(callback, model, inputs, labels)
+        seconds = run_seconds(Counted(), model, inputs, labels)
     bare = medians({"bare": bare_passes(model, inputs[:1], passes[False], passes[True])}, repeats=1)["bare"]
     return [kind.__name__, passes[False], passes[True], bare, seconds, seconds / bare]
 

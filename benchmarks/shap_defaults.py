@@ -17,9 +17,13 @@ def errors(model, inputs, labels, count):
     population = inputs[count:]
 
     def shap(samples, baselines, forward=None):
-        return explain(model, inputs[:count], GradientSHAP(samples, baselines), target=labels[:count], forward=forward)[
-            "shap"
-        ]
+        return explain(
+            model,
+            inputs[:count],
+            GradientSHAP(samples, baselines, layer="input"),
+            target=labels[:count],
+            forward=forward,
+        )["shap"]
 
     def in_bfloat16(model, inputs):
         with torch.autocast(inputs.device.type, torch.bfloat16):

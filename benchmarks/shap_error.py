@@ -41,7 +41,9 @@ def main(device):
     images, labels, baselines = images[:3], labels[:3], images[3:]
     reference = converged(model, images, labels, baselines)
     contenders = {
-        "probelight": lambda n: explain(model, images, GradientSHAP(n, baselines), target=labels)["shap"].values,
+        "probelight": lambda n: (
+            explain(model, images, GradientSHAP(n, baselines, layer="input"), target=labels)["shap"].values
+        ),
         "Captum": lambda n: captum_shap(
             model, images, labels, baselines, n, at_once=16 if device.type == "cpu" else 256
         ),

@@ -7,7 +7,8 @@ from torch.testing import assert_close
 
 from probelight import ExplanationMonitor, explain
 from probelight.methods import GradientSHAP
-from tests.support.training import Classifier, small_cnn, validate
+from probelight.metrics import functional
+from tests.support.training import Classifier, loader, small_cnn, trainer, validate
 
 
 def deep_cnn():
@@ -67,3 +68,13 @@ def test_tf32_is_off_for_single_gradients_and_put_back(build, method, last_pass,
     finally:
         cudnn.allow_tf32 = True
     assert seen[-1] == last_pass
+
+
+def test_statistics_keep_float32_where_the_model_needs_autocast():
+    model = Classifier()
+    model.net[0].bfloat16()
+    running = trainer(monitor := ExplanationMonitor("saliency"), precision="bf16-mixed")
+    running.validate(model, loader(), verbose=False)
+    assert_close(
+        running.callback_metrics["xai/saliency/gini"], functional.gini(monitor.latest["saliency"].heatmap).mean()
+    )

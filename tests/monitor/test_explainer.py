@@ -1,5 +1,7 @@
 """A kept `Explainer` gives what `explain` does, and works the model out no more often than it must."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -37,9 +39,10 @@ def test_one_trace_serves_other_samples_classes_and_weights(traces):
 
 def branching():
     def run(model, x):
-        return (model.second if model.late else model.first)(x)
+        logits = (model.second if model.late else model.first)(x)
+        return logits.softmax(1) if model.options.soft else logits
 
-    return Model(run, first=small_cnn(), second=small_cnn(), late=False)
+    return Model(run, first=small_cnn(), second=small_cnn(), late=False, options=SimpleNamespace(soft=False))
 
 
 @pytest.mark.parametrize(
@@ -50,8 +53,10 @@ def branching():
         lambda model: setattr(model, "late", True),
         lambda model: model.first.append(nn.Softmax(1)),
         lambda model: model.register_forward_hook(lambda *args: args[2].softmax(1)),
+        lambda model: setattr(model.options, "soft", True),
+        lambda model: setattr(model.first[3], "stride", (1, 2)),
     ],
-    ids=["a new layer", "a new head", "a flag", "a softmax", "a hook"],
+    ids=["a new layer", "a new head", "a flag", "a softmax", "a hook", "a configuration", "a stride"],
 )
 def test_a_changed_model_is_worked_out_again(change):
     explainer = Explainer(model := branching())
@@ -83,3 +88,11 @@ def test_a_wrong_class_is_refused_at_a_later_call_too(target, message):
     with pytest.raises(ProbelightError, match=message):
         explainer(IMAGES, target=target)
     assert explainer(IMAGES, target=1)["saliency"].target.tolist() == [1] * 5
+
+
+def test_labels_are_judged_batch_by_batch():
+    model, options = small_cnn(outputs=1), {"forward": lambda model, batch: model(batch[0])}
+    explainer = Explainer(model, "saliency", **options)
+    binary, counts = torch.tensor([0.0, 1, 0, 1, 1]), torch.tensor([0.0, 2, 3, 1, 0])
+    assert explainer((IMAGES, binary))["saliency"].target.tolist() == binary.tolist()
+    assert_same(explainer((IMAGES, counts)), explain(model, (IMAGES, counts), "saliency", **options))

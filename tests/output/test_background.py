@@ -178,3 +178,23 @@ def test_the_fast_checksum_is_tensorboards_own():
     data = bytes(range(256)) * 3
     assert pywrap_tensorflow.crc32c.__module__.startswith("probelight")
     assert pywrap_tensorflow.crc32c(data) == pywrap_tensorflow.crc_finalize(pywrap_tensorflow.crc_update(0, data))
+
+
+def test_a_thread_that_cannot_start_does_not_hold_later_ones_up(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        with pytest.raises(RuntimeError):
+            in_background(int)
+    assert in_background(lambda: 7).result(5) == 7
+
+
+def test_editing_latest_changes_nothing_that_is_saved(monkeypatch):
+    save, monitor = HistoryWriter.save, ExplanationMonitor("saliency", save_dir="maps")
+    monkeypatch.setattr(HistoryWriter, "save", lambda *args: time.sleep(0.2) or save(*args))
+    fit(monitor, at("on_validation_end", lambda _: monitor.latest["saliency"].heatmap.fill_(7)))
+    assert (
+        monitor.latest["saliency"].heatmap.min() == 7 > load_history("maps")[1].attributions["saliency"].heatmap.max()
+    )

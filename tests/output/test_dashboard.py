@@ -67,3 +67,12 @@ def test_the_users_own_layout_is_not_displaced():
     fit(ExplanationMonitor("saliency"), logger=logger)
     (layout,) = read_tensorboard(logger.log_dir).Tensors("custom_scalars__config__")
     assert b"mine" in layout.tensor_proto.string_val[0]
+
+
+def test_a_subclass_that_overrides_log_metrics_gets_our_scalars():
+    class Renaming(TensorBoardLogger):
+        def log_metrics(self, metrics, step=None):
+            super().log_metrics({f"own/{key}": value for key, value in metrics.items()}, step)
+
+    fit(ExplanationMonitor("saliency"), logger=(logger := Renaming("logs")))
+    assert "own/xai/saliency/gini" in read_tensorboard(logger.log_dir).Tags()["scalars"]

@@ -39,7 +39,7 @@ class Chunker:
 
         `memory` is how many times as much as a plain pass these passes hold.
         """
-        size = self.size if self._given else max(min(int(self.size / memory), LARGEST_CHUNK), 1)
+        size = self.size if self._given else max(min(int(self.size / memory), self._limit), 1)
         rows = min(samples, size)
         step = max(size // rows, 1)
         self._in_use = rows * min(step, draws)
@@ -64,10 +64,11 @@ class Chunker:
             try:
                 return work()
             except Exception as error:
-                if not is_out_of_memory(error) or min(self.size, self._in_use) <= 1 or self.lockstep:
+                if not is_out_of_memory(error) or self._in_use <= 1 or self.lockstep:
                     raise
             # Outside the `except` block, whose traceback holds on to the failed pass's tensors.
-            self._limit = self.size = min(self.size, self._in_use) // 2
+            self._limit = self._in_use = min(self._limit, self._in_use) // 2
+            self.size = min(self.size, self._limit)
             self.ran_out = True
             gc.collect()
             torch.cuda.empty_cache()

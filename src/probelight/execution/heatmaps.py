@@ -11,6 +11,7 @@ from probelight.core.attribution import Attribution
 from probelight.core.layout import Layout, Shape
 from probelight.core.outcome import Outcome
 from probelight.core.rows import sent_like
+from probelight.isolation.context import without_autocast
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,9 @@ class Heatmaps:
 
         Each cell's value is spread evenly over the area that it covers, and `elsewhere` over all but the padding.
         """
-        for size in self.grid:  # each turn takes the first axis and puts it last
-            cells = cells.movedim(1, -1) @ sent_like(_overlaps(cells.shape[1], size), cells)
+        with without_autocast(cells.device):
+            for size in self.grid:  # each turn takes the first axis and puts it last
+                cells = cells.movedim(1, -1) @ sent_like(_overlaps(cells.shape[1], size), cells)
         real = torch.ones_like(cells) if self.mask is None else self.mask
         cells = cells + real * (elsewhere / real.flatten(1).sum(1).clamp(min=1)).view(-1, *[1] * len(self.grid))
         return self.layout.like_input(cells[:, None] / self.layout.channels_first(like).shape[1]).expand(like.shape)

@@ -21,7 +21,7 @@ from probelight.execution.runner import Runner
 from probelight.inspection.layers.choice import Layer
 from probelight.inspection.operations import Squash
 from probelight.inspection.trace import TRACED
-from probelight.isolation.patches import replaced
+from probelight.isolation.patches import replaced, without_tf32
 
 Blanks = dict[str, Callable[[int], Any]]  # for a module's name, what stands for its output at a batch size
 TOLERANCE = 0.02  # of the scores' size. Rounding differs between batch sizes, and is coarse in half precision.
@@ -74,10 +74,12 @@ class Cut:
                 return [[sample] for sample in samples]
         return [samples]
 
+    @without_tf32()
     def _in_chunks(self, whole: Passes, inputs: Tensor, samples: list[int]) -> Tensor:
         chunks = whole.blocks(samples=len(inputs))
         return torch.cat([_activations(whole.runner, self.layer, inputs[rows], samples[rows]) for rows, _ in chunks])
 
+    @without_tf32()  # as the shared pass, whose scores it compares with
     def _checked(self, whole: Passes, samples: list[int], activations: Tensor, stand_in: Tensor) -> Passes:
         """The cheapest passes that give the samples' scores from their activations, with another input fed."""
         for blanks in (self._blanks(activations, writable=False), self._blanks(activations, writable=True), {}):

@@ -109,9 +109,7 @@ def _same(tensor: Tensor, other: Any) -> bool:
 def call_for(model: nn.Module, inputs: Any, forward: Forward | None) -> Call:
     """The call for `inputs` as `explain` takes them."""
     device = next((weight.device for weight in model.parameters()), None)
-    batch = Batch.of(
-        trees.map_tensors(inputs, lambda tensor: sent(plain(tensor).detach(), device or tensor.device).clone())
-    )
+    batch = Batch.of(trees.map_tensors(inputs, partial(_copied_to, device)))
     if batch.size == 0:
         raise ArgumentError("`inputs` is empty. Pass at least one sample.")
     if forward is not None:
@@ -119,3 +117,10 @@ def call_for(model: nn.Module, inputs: Any, forward: Forward | None) -> Call:
     if isinstance(inputs, Mapping) and takes_keywords(model, inputs):
         return Call.direct(model, model, (), batch.tree, batch)
     return Call.direct(model, model, batch.tree if isinstance(inputs, tuple) else (batch.tree,), {}, batch)
+
+
+def _copied_to(device: torch.device | None, tensor: Tensor) -> Tensor:
+    tensor, device = plain(tensor).detach(), device or tensor.device
+    # Pinned memory is read only when the copy's turn comes, and by then the caller may have filled it again.
+    is_pinned = device.type == "cuda" and tensor.is_cpu and tensor.is_pinned()
+    return sent(tensor.clone() if is_pinned or tensor.device == device else tensor, device)

@@ -1,6 +1,6 @@
 """All that a plan depends on, in a form that is quick to compare."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FunctionType, NoneType
 from typing import Any
 
@@ -10,6 +10,9 @@ from probelight.core import trees
 from probelight.inspection.call import Call
 
 _SETTINGS = {bool, int, float, str, NoneType, FunctionType}
+_BOOKKEEPING = vars(nn.Module()).keys()
+DEPTH = 2  # such as a list in a configuration
+LONGEST = 256  # a longer container is data
 
 
 def outline_of(call: Call) -> list[Any]:
@@ -24,5 +27,16 @@ def outline_of(call: Call) -> list[Any]:
 def _parts(model: nn.Module) -> Iterator[Any]:
     for name, part in model.named_modules(remove_duplicate=False):
         yield name, part, tuple(part._forward_hooks), tuple(part._forward_pre_hooks)
-        yield [setting for setting in vars(part).values() if type(setting) in _SETTINGS]
+        yield [_setting(x, DEPTH) for key, x in vars(part).items() if key not in _BOOKKEEPING]
         yield [(x.shape, x.dtype, x.device) for x in part._parameters.values() if isinstance(x, Tensor)]
+
+
+def _setting(value: Any, depth: int) -> Any:
+    """A copy of the plain values in an attribute, be it a flag, a tuple or a configuration. Of others, the type."""
+    if type(value) in _SETTINGS or (type(value) is tuple and _SETTINGS.issuperset(map(type, value))):
+        return value
+    if not depth or isinstance(value, Tensor | nn.Module):
+        return type(value)
+    members = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
+    items = members.values() if isinstance(members, Mapping) else members
+    return type(value), [_setting(item, depth - 1) for item in items] if len(items) <= LONGEST else None

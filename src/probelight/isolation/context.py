@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -48,8 +48,8 @@ def device_of(module: nn.Module) -> torch.device:
 
 def is_unbuilt(parts: Iterable[nn.Module]) -> bool:
     """Whether any of these modules is lazy, and has not run yet."""
-    kinds = {type(x) for part in parts for tensors in (part._parameters, part._buffers) for x in tensors.values()}
-    return any(issubclass(kind, nn.parameter.UninitializedTensorMixin) for kind in kinds)
+    held = (x for part in parts for tensors in (part._parameters, part._buffers) for x in tensors.values())
+    return any(x is not None and nn.parameter.is_lazy(x) for x in held)
 
 
 @contextmanager
@@ -85,6 +85,11 @@ def autograd_on(device: torch.device) -> Iterator[None]:
         torch.autocast(device.type, enabled=False),
     ):
         yield
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """A context for our own algebra, where the model's passes around it need autocast."""
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
 
 
 @contextmanager

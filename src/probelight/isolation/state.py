@@ -64,7 +64,8 @@ class _Snapshot:
             if is_sharded(owner):
                 self.note(owner._parameters, owner._parameters)  # FSDP swaps these itself
         elif inspect.isroutine(owner) or inspect.isclass(owner):
-            self.functions += [owner] * (type(owner) is FunctionType)
+            if type(owner) is FunctionType:
+                self.functions.append(owner)
             return
         elif isinstance(owner, Dataset | Sampler) and not self.data:
             return  # our passes do not read it, and a thread of the user's may

@@ -12,6 +12,7 @@ from probelight.execution.passes import Passes
 from probelight.execution.plan import Needs, TracedModel
 from probelight.execution.replay import Replay, finished_by
 from probelight.inspection.layers.choice import Layer
+from probelight.isolation.patches import without_tf32
 from probelight.methods.cam import LayerMethod, layer_map
 
 
@@ -83,6 +84,7 @@ class AblationCAM(ChannelMethod):
         return Needs(layer=layer, layer_gradient=False, own=finished_by(traced.trace, layer))
 
     @torch.no_grad()
+    @without_tf32()  # as the shared pass, or the same rounding would go into every channel's weight
     def weigh(self, passes: Passes, needs: Needs, activation: Tensor) -> Tensor:
         assert needs.layer is not None
         score, replay = passes.shared.score, Replay(passes, needs.own)

@@ -13,8 +13,7 @@ from probelight.core.rows import sent, widened
 from probelight.execution.baselines import baselines_for
 from probelight.execution.groups import patch_ids
 from probelight.execution.passes import Passes
-from probelight.isolation.randomness import private_generator
-from probelight.metrics.on_model import Again, Cache, ModelStatistic
+from probelight.metrics.on_model import Again, Cache, ModelStatistic, ranks_of
 
 CELLS = 196  # 14 x 14 on an image. Scattered single pixels would hurt a model whichever they are.
 BLURRED_CELLS = 4  # along each axis of the filling
@@ -63,9 +62,7 @@ def _ranked(evidence: Tensor, cells: Tensor, most: int, passes: Passes) -> tuple
     real = torch.ones_like(evidence) if passes.mask is None else passes.mask.to(evidence)
     total, size = (x.new_zeros(len(x), most).index_add_(1, cells.flatten(), x.flatten(1)) for x in (evidence, real))
     mean = (total / size).nan_to_num(0).masked_fill(size == 0, -torch.inf)
-    shuffled = sent(torch.randperm(most, generator=private_generator(passes.seed)), mean.device)
-    order = shuffled[mean[:, shuffled].argsort(dim=1, descending=True, stable=True)]  # ties in random order
-    return order.argsort(1), (size > 0).sum(1, keepdim=True)
+    return ranks_of(mean, passes.seed), (size > 0).sum(1, keepdim=True)
 
 
 def _filling(passes: Passes) -> Tensor:

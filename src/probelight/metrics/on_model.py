@@ -126,9 +126,7 @@ class Curve(ModelStatistic):
     def _curve(self, passes: Passes, evidence: Tensor) -> Tensor:
         real = torch.ones_like(evidence, dtype=torch.bool) if passes.mask is None else passes.mask
         flat = evidence.masked_fill(~real, -torch.inf).flatten(1)
-        shuffled = sent(torch.randperm(flat.shape[1], generator=private_generator(passes.seed)), flat.device)
-        order = shuffled[flat[:, shuffled].argsort(dim=1, descending=True, stable=True)]  # ties in random order
-        place = order.argsort(1) * self.steps // real.flatten(1).sum(1, keepdim=True).clamp(min=1)
+        place = ranks_of(flat, passes.seed) * self.steps // real.flatten(1).sum(1, keepdim=True).clamp(min=1)
         step_of = passes.layout.like_input(place.view_as(evidence)[:, None])
 
         def switched(baseline: Tensor, rows: slice, steps: slice) -> Tensor:
@@ -137,6 +135,12 @@ class Curve(ModelStatistic):
 
         each = [partial(switched, baseline) for baseline in baselines_for(passes, self.baselines)]
         return torch.stack([passes.all_scores(self.steps + 1, one, as_probability=True).T for one in each]).mean(0)
+
+
+def ranks_of(values: Tensor, seed: int) -> Tensor:
+    """Each value's place in its row, from 0 for the largest. Ties are in a random order."""
+    shuffled = sent(torch.randperm(values.shape[1], generator=private_generator(seed)), values.device)
+    return shuffled[values[:, shuffled].argsort(dim=1, descending=True, stable=True)].argsort(1)
 
 
 class Deletion(Curve):

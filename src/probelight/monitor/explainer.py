@@ -18,7 +18,7 @@ from probelight.inspection.outline import outline_of
 from probelight.isolation.context import isolated
 from probelight.methods.registry import MethodSpec, build_methods
 from probelight.monitor.method_plan import MethodPlan
-from probelight.objectives.choice import checked_classes
+from probelight.objectives.choice import checked_classes, fits_labels
 
 
 class _OncePerProcess(Messages):
@@ -66,7 +66,9 @@ class Explainer:
             outline = (asked, outline_of(call))
             if self._kept is not None and self._kept[0] == outline:
                 with suppress(Exception):  # the model may take another way for these inputs. A true fault comes again.
-                    return self._run(self._kept[1], call, config)
+                    plan = self._kept[1].plan
+                    if fits_labels(plan.objective, call, plan.feed.path, config, _messages):
+                        return self._run(self._kept[1], call, config)
             self._kept = outline, MethodPlan(call, self.methods, config, _messages, self._are_default)
             return self._run(self._kept[1], call, config)
 

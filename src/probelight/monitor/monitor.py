@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -57,10 +58,15 @@ class Monitor:
         self.faults = Faults(messages, raise_all=config.on_error == "raise")
         self.schedule = Schedule(config, messages)
         self.reporter = Reporter(config, self.faults, history, has_card=not analysis.section)
-        self.latest: dict[str, Attribution] = {}  # the last run's maps
+        self._maps: dict[str, Attribution] = {}
         self.stop_training = False  # the last run asks for it
         self._states: dict[str, ProbeState] = {}  # by prefix: validation and test each have their own
         self._prefix = ""
+
+    @cached_property
+    def latest(self) -> dict[str, Attribution]:
+        """The last run's maps. They are a copy, which the user may edit while ours are being written."""
+        return {key: found.apply(torch.clone) for key, found in self._maps.items()}
 
     def begin_training(self) -> None:
         """Forgets an earlier training."""
@@ -124,7 +130,8 @@ class Monitor:
                     if loop.ranks.rank == 0:
                         add_numbers(record, run.state.prefix, results)
             by_probe = {state.name: results for state, results in found}
-            self.latest = attributions_in(by_probe)
+            self._maps = attributions_in(by_probe)
+            vars(self).pop("latest", None)
             self.stop_training = any(results.stop_training for results in by_probe.values())
             if moment.stage == "before":
                 torch.cuda.empty_cache()  # training would reserve its own blocks beside ours

@@ -62,7 +62,15 @@ def find_objective(
         raise ArgumentError('`target="label"` needs labels, and the batch has none. Name them with `label=`.')
     if isinstance(target, int | Tensor):
         target = checked_classes(target, task, call.size)
-    return Objective(task, readout, label_path, target, from_step)
+    return Objective(task, readout, label_path, target, from_step, tuple(tasks))
+
+
+def fits_labels(objective: Objective, call: Call, input_path: Path, config: Config, messages: Messages) -> bool:
+    """Whether another batch of the same form gives the same task and labels. Their values can decide that."""
+    if not (tasks := list(objective.possible_tasks)):
+        return True
+    candidates, _ = _label_candidates(call, input_path, tasks, family_of(config, call.supervision), config)
+    return _match_labels(tasks, candidates, config, messages) == (objective.task, objective.label_path)
 
 
 def _possible_tasks(readout: Readout, family: Family | None, config: Config) -> list[Task]:

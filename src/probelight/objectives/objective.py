@@ -31,6 +31,7 @@ class Objective:
     label_path: Path | None
     target: str | Tensor | Callable[[Any, Any], Tensor]  # a tensor holds a class for each sample of the probe
     labels_from_step: bool = False  # they are the call's `labels`
+    possible_tasks: tuple[Task, ...] = ()  # for the output, among which the labels chose
 
     @property
     def linear_in_logits(self) -> bool:

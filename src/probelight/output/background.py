@@ -38,8 +38,7 @@ _turns = _Turns()
 
 def in_background(work: Callable[[], T]) -> Future[T]:
     """Starts `work` once all earlier jobs are done. Python does not exit before it has ended."""
-    future, turns = Future[T](), _turns
-    earlier, turns.latest = turns.latest, [future]
+    future, turns, earlier = Future[T](), _turns, _turns.latest
 
     def run() -> None:
         wait(earlier)
@@ -53,6 +52,7 @@ def in_background(work: Callable[[], T]) -> Future[T]:
             turns.busy.release()
 
     threading.Thread(target=run, name="probelight", daemon=False).start()
+    turns.latest = [future]  # only now: no job may wait for one that failed to start
     return future
 
 

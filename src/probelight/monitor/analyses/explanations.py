@@ -16,6 +16,7 @@ from probelight.core.rows import on_host, sent, spaced
 from probelight.execution.assumptions import Assumptions
 from probelight.inspection.call import Call
 from probelight.inspection.regions import RegionSpec, region_fields, regions_in
+from probelight.isolation.context import without_autocast
 from probelight.methods.registry import MethodSpec, build_methods
 from probelight.metrics.functional import is_nonfinite
 from probelight.metrics.localisation import cut_objects
@@ -100,7 +101,7 @@ class Explanations(Analysis[RankMaps]):
     def _with_statistics(self, run: Run, rows: list[int], explanation: Explanation) -> Explanation:
         """Adds the statistics that need only the maps, while those are on the device."""
         maps, previous = explanation.attributions, run.state.previous
-        with run.faults.guard("Computing the statistics"):
+        with run.faults.guard("Computing the statistics"), without_autocast(explanation.inputs.device):
             for name, found in maps.items():
                 context: dict[str, list[Any]] = {
                     "others": [other for other in maps.values() if other is not found],

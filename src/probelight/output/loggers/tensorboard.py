@@ -6,6 +6,7 @@ from weakref import WeakSet
 
 import fsspec
 
+from probelight.core.libraries import is_framework
 from probelight.output.descriptions import description_of
 from probelight.output.loggers.projector import write_embedding
 from probelight.output.record import Histogram, Record, wrapped
@@ -25,8 +26,10 @@ def write_numbers(logger: Any, record: Record, prefix: str = "") -> None:
     """Writes the scalars. `prefix` is the one that the logger itself puts before their keys."""
     _checksum_in_c()
     _add_layout(logger.experiment)
-    values = [_described(prefix + key, "scalars", simple_value=number) for key, number in record.scalars.items()]
-    _add(logger, record, values)
+    if is_framework(getattr(logger.log_metrics, "__module__", "")):
+        _add(logger, record, [_described(prefix + key, "scalars", simple_value=x) for key, x in record.scalars.items()])
+    else:  # the user's own may rename or mirror them, which counts for more than their descriptions
+        logger.log_metrics(record.scalars, step=record.moment.step)
 
 
 def write_media(logger: Any, record: Record, prefix: str = "") -> None:
