@@ -29,11 +29,16 @@ def cases(model, x, y):
     }
 
     def case(kind, *given, theirs, **about):
+        statistic = kind()
+
         def ours():
-            return kind()(maps, *given).view(1, 1).cpu()
+            return statistic(maps, *given).view(1, 1).cpu()
 
         return Case(
-            ours, lambda: ExplanationMonitor("saliency", len(x), metrics=kind(), masks=objects), theirs=theirs, **about
+            ours,
+            lambda: ExplanationMonitor("saliency", len(x), metrics=kind(), masks=objects, faithfulness=False),
+            theirs=theirs,
+            **about,
         )
 
     def with_quantus(kind, scale=1.0, **options):
@@ -74,6 +79,7 @@ def cases(model, x, y):
             metrics.Deletion, model, x, forwards=34, peer="Quantus, twice", theirs=flipping_twice
         ),
         "insertion, with its control": case(metrics.Insertion, model, x, forwards=34, theirs=None),
+        "faithfulness": case(metrics.Faithfulness, model, x, forwards=5, theirs=None),
         "average_drop": case(metrics.AverageDrop, model, x, forwards=2, peer="pytorch-grad-cam", theirs=dropping),
         "infidelity": case(metrics.Infidelity, model, x, forwards=33, peer="Captum", theirs=infidelity),
         "sensitivity": case(metrics.Sensitivity, model, x, "saliency", gradients=8, peer="Captum", theirs=sensitivity),

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from probelight import Explainer, ProbelightError, explain
 from probelight.execution import plan
+from probelight.metrics import Deletion
 from tests.support.training import Model, gradient, small_cnn
 
 IMAGES = torch.rand(5, 3, 12, 10, generator=torch.Generator().manual_seed(0))
@@ -96,3 +97,13 @@ def test_labels_are_judged_batch_by_batch():
     binary, counts = torch.tensor([0.0, 1, 0, 1, 1]), torch.tensor([0.0, 2, 3, 1, 0])
     assert explainer((IMAGES, binary))["saliency"].target.tolist() == binary.tolist()
     assert_same(explainer((IMAGES, counts)), explain(model, (IMAGES, counts), "saliency", **options))
+
+
+def test_a_statistic_keeps_its_plan_from_batch_to_batch_too(traces):
+    model, kept = small_cnn(), Deletion(steps=2)
+    batches = [(IMAGES[:2], 1), (IMAGES[2:], [0, 3, 2])]
+    maps = [explain(model, images, "saliency", target=classes)["saliency"] for images, classes in batches]
+    expected = [Deletion(steps=2)(own, model, images) for own, (images, _) in zip(maps, batches, strict=True)]
+    traces.clear()
+    assert_close([kept(own, model, images) for own, (images, _) in zip(maps, batches, strict=True)], expected)
+    assert len(traces) == 1

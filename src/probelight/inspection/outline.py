@@ -26,7 +26,7 @@ def outline_of(call: Call) -> list[Any]:
 
 def _parts(model: nn.Module) -> Iterator[Any]:
     for name, part in model.named_modules(remove_duplicate=False):
-        yield name, part, tuple(part._forward_hooks), tuple(part._forward_pre_hooks)
+        yield name, type(part), id(part), tuple(part._forward_hooks), tuple(part._forward_pre_hooks)
         yield [_setting(x, DEPTH) for key, x in vars(part).items() if key not in _BOOKKEEPING]
         yield [(x.shape, x.dtype, x.device) for x in part._parameters.values() if isinstance(x, Tensor)]
 

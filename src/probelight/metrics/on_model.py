@@ -17,6 +17,7 @@ from probelight.core.rows import sent, sent_like, widened
 from probelight.execution.baselines import baselines_for, checked_baselines
 from probelight.execution.chunks import Chunker
 from probelight.execution.groups import PATCHES, groups_of, masked_scores
+from probelight.execution.kept import Kept, with_classes
 from probelight.execution.passes import Passes
 from probelight.execution.plan import TracedModel
 from probelight.inspection.call import Call, call_for
@@ -33,11 +34,27 @@ Again = Callable[[list[int], Tensor], Attribution]
 Cache = dict[Any, Tensor]
 
 
+_SILENT = Messages(silent=True)
+
+
+class _Planned:
+    """The plan for a statistic that is used alone, and what its method needs, if it was given one."""
+
+    def __init__(self, call: Call, config: Config, method: MethodSpec | None) -> None:
+        traced = TracedModel(call, config, _SILENT)
+        self.plan = traced.plan
+        self.methods = {built: built.needs(traced) for built in ([] if method is None else build_methods([method]))}
+
+
 class ModelStatistic(Statistic):
     """A statistic that runs the model. Outside a callback, call `update(maps, model, inputs)`.
 
     Statistics that run the method again also need the `method` that made the maps.
     """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._kept = Kept[_Planned](_SILENT)
 
     def measure(self, maps: Attribution, passes: Passes, again: Again, cache: Cache) -> dict[str, Tensor]:
         """The per-sample values under `self.name`, and any by-products, such as curves, under other names."""
@@ -64,7 +81,7 @@ class ModelStatistic(Statistic):
 
         Functions are not kept with the maps, so `forward` and a `target` function must be passed again.
         """
-        maps, messages = as_attribution(maps), Messages(silent=True)
+        maps = as_attribution(maps)
         made = maps.settings or Settings()
         if target is None and made.target_function:
             raise ArgumentError(f"These maps explain a `target` function. Pass it to {self.name} too, as `target=`.")
@@ -77,21 +94,26 @@ class ModelStatistic(Statistic):
                 output=made.output if output is None else output,
                 task=task or made.task,
                 kind=kind or made.kind,
+                forward=forward,
+                seed=made.seed,
             )
-            traced, chunker = TracedModel(call, config, messages), Chunker()
-            passes = Passes(call, traced.plan, chunker, made.seed, messages).begin()
-            if maps.heatmap.shape != (wanted := (len(passes), *passes.heatmaps.grid)):
-                raise ArgumentError(
-                    f"The heatmaps have shape {tuple(maps.heatmap.shape)}, and these inputs need {wanted}. "
-                    "Pass the inputs that were explained, and `input=` or `kind=` if the maps are bare tensors."
-                )
-            again: Again = self._without_method
-            if method is not None:
-                (built,) = build_methods(method)
-                again = partial(built.again, passes, built.needs(traced))
-            maps = maps.apply(lambda tensor: tensor.to(passes.inputs.device))
-            values = chunker.attempt(lambda: self.measure(maps, passes, again, {}))[self.name]
-        self.add(functional.where_usable(maps.heatmap, values))
+            make, work = partial(_Planned, call, config, method), partial(self._measure_alone, maps, call, config)
+            values = self._kept.use(call, config, make, work, also=method)
+        self.add(values)
+
+    def _measure_alone(self, maps: Attribution, call: Call, config: Config, planned: _Planned) -> Tensor:
+        passes = Passes(call, with_classes(planned.plan, config, call.size), Chunker(), config.seed, _SILENT).begin()
+        if maps.heatmap.shape != (wanted := (len(passes), *passes.heatmaps.grid)):
+            raise ArgumentError(
+                f"The heatmaps have shape {tuple(maps.heatmap.shape)}, and these inputs need {wanted}. "
+                "Pass the inputs that were explained, and `input=` or `kind=` if the maps are bare tensors."
+            )
+        again: Again = self._without_method
+        for method, needs in planned.methods.items():
+            again = partial(method.again, passes, needs)
+        maps = maps.apply(lambda tensor: tensor.to(passes.inputs.device))
+        values = passes.chunker.attempt(lambda: self.measure(maps, passes, again, {}))[self.name]
+        return functional.where_usable(maps.heatmap, values)
 
     def _without_method(self, *_: Any) -> Attribution:
         raise ArgumentError(f"{self.name} runs the method again. Pass it: `update(maps, model, inputs, method)`.")
