@@ -19,8 +19,9 @@ SWEEP = [pytest.param(name, marks=[] if one.quick else [pytest.mark.slow]) for n
 def test_default_methods_work(name):
     model, images = ready(name)
     maps = explain(model, images)
-    has_class_token = any("cls_token" in weight or "class_token" in weight for weight in model.state_dict())
-    assert list(maps) == ["gradcam", "saliency", "shap", *["attention_relevance"] * has_class_token]
+    has_own_token = any(weight.endswith(("cls_token", "class_token", "reg_token")) for weight in model.state_dict())
+    chains = not any(family in name for family in ("cait", "pit", "xcit", "Cvt"))  # their layers' tokens differ
+    assert list(maps) == ["gradcam", "saliency", "shap", *["attention_relevance"] * (has_own_token and chains)]
     assert maps["gradcam"].values.shape[1:] == ARCHITECTURES[name].grid
     for method, found in maps.items():
         assert found.heatmap.shape == (2, *images.shape[2:])
@@ -95,7 +96,7 @@ def test_sentiment_words_come_top():
     encoding = tokenizer(list(sentences.values()), padding=True, return_tensors="pt")
     special = torch.isin(encoding["input_ids"], torch.tensor(tokenizer.all_special_ids))
     maps = explain(model, encoding)
-    assert list(maps) == ["saliency", "shap"]
+    assert list(maps) == ["saliency", "shap", "attention_relevance"]
     for found in maps.values():
         top = encoding["input_ids"].gather(1, found.heatmap.masked_fill(special, 0).argmax(1, keepdim=True))[:, 0]
         assert tokenizer.convert_ids_to_tokens(top) == list(sentences)
