@@ -42,11 +42,12 @@ def compared(name, model, method, images, labels, peer, repeats):
 def rows(device):
     model, on_cpu = resnet18_for_captum(device), device.type == "cpu"
     peers = one_pass_peers(model)
-    for count, size, repeats in ((2, 64, 31), (16, 224, 3 if on_cpu else 31)):
+    for count, size, repeats in ((2, 64, 31), (16, 224, 31)):
         images, labels = labelled_photos(model, count, size, device)
         ours, theirs = explain(model, images, "gradcam", target=labels)["gradcam"], peers["gradcam"](images, labels)
         assert_close(ours.values, theirs[:, 0], atol=1e-2, rtol=0.05)
-        for name, peer in peers.items():
+        # On a CPU, Captum is faster on many photos in smaller batches, which `methods` gives it.
+        for name, peer in peers.items() if count == 2 or not on_cpu else ():
             yield compared(name, model, name, images, labels, peer, repeats)
     baselines = torch.flip(images, [2, 3])
     peer = partial(captum_shap, model, baselines=baselines, samples=32, at_once=8 if on_cpu else None)
