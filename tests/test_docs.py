@@ -46,7 +46,7 @@ def test_code_runs(code, caplog):
     images, labels = Images()[::12]
     scope = {"Trainer": partial(pl.Trainer, max_epochs=1, accelerator="cpu"), "images": images, "labels": labels}
     exec(code, scope | {"model": Classifier(), "train_loader": loader(), "val_loader": loader(Images(80))})
-    assert "explain(" in code or list(Path().rglob("events.out.tfevents.*"))
+    assert re.search(r"explain(er)?\(", code) or list(Path().rglob("events.out.tfevents.*"))
 
 
 def test_the_hydra_form():
