@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 Path = tuple[Hashable, ...]
-_LEAVES = {Tensor, NoneType, bool, int, float, str}
+PLAIN = frozenset({NoneType, bool, int, float, str})  # types whose values hold nothing and cannot change
+_LEAVES = PLAIN | {Tensor}
 
 
 def children(node: Any) -> dict[Any, Any]:

@@ -49,12 +49,7 @@ def groups_of(passes: Passes, given: Tensor | str, about: int) -> list[Groups]:
     elif given == "superpixels":
         each = [layout.like_input(ids[None, None]) for ids in _superpixels(passes, about)]
     else:
-        grid = layout.grid(passes.inputs)
-        each = [
-            layout.like_input(
-                patch_ids(grid, math.prod(grid) if layout.kind in ("table", "text") else about)[None, None]
-            )
-        ]
+        each = [layout.like_input(patch_ids(passes.heatmaps.grid, most_cells(passes, about))[None, None])]
     real = [torch.tensor(True)] if mask is None else list(layout.like_input(mask[:, None]).split(1))
     distinct = range(max(len(each), len(real)))
     found = [_numbered(each[row % len(each)], real[row % len(real)], passes.inputs.device) for row in distinct]
@@ -92,6 +87,11 @@ def _fitted(ids: Tensor, passes: Passes) -> Tensor:
     if ids.ndim > sample.ndim or any(size not in (1, full) for size, full in zip(ids.shape, sample.shape, strict=True)):
         raise ArgumentError(f"`groups` must broadcast to one sample, of shape {tuple(sample.shape[1:])}.")
     return ids
+
+
+def most_cells(passes: Passes, patches: int) -> int:
+    """Into how many cells a sample is cut: each token or column is one, and other data has up to `patches`."""
+    return math.prod(passes.heatmaps.grid) if passes.layout.kind in ("table", "text") else patches
 
 
 def patch_ids(grid: tuple[int, ...], about: int) -> Tensor:

@@ -1,7 +1,7 @@
 """All that a plan depends on, in a form that is quick to compare."""
 
 from collections.abc import Iterator, Mapping
-from types import FunctionType, NoneType
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from probelight.core import trees
 from probelight.inspection.call import Call
 
-_SETTINGS = {bool, int, float, str, NoneType, FunctionType}
+_SETTINGS = trees.PLAIN | {FunctionType}
 _BOOKKEEPING = vars(nn.Module()).keys()
 DEPTH = 2  # such as a list in a configuration
 LONGEST = 256  # a longer container is data

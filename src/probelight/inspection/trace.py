@@ -18,7 +18,7 @@ from probelight.inspection.inputs import Feed
 from probelight.inspection.operations import Interceptor, Operation, ScoreKeeper, Squash
 
 TRACED = 2  # samples in the pass. With one, a model's `squeeze()` would drop the batch axis.
-_WEIGHTED = {"linear"} | {f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)}
+WEIGHTED = {"linear"} | {f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)}
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Recorder(Interceptor):
             self.bytes.append(output.numel() * output.element_size())
         if isinstance(source, Tensor) and not output.is_nested:
             self.operations.append(SizedOperation(operation.name, tuple(source.shape), tuple(output.shape)))
-        self.depth += operation.name in _WEIGHTED
+        self.depth += operation.name in WEIGHTED
         if operation.name in ("cat", "concat", "concatenate") and output.ndim == 3:
             self.note_tokens([part.shape[1] for part in operation.argument(0, "tensors")], output.shape[1])
         if operation.name == "batch_norm" and operation.argument(5, "training"):

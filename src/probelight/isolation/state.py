@@ -13,7 +13,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from types import FunctionType, NoneType, SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,12 +21,12 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, Sampler
 
 from probelight.core.libraries import is_framework
+from probelight.core.trees import PLAIN
 from probelight.isolation.randomness import GENERATORS, borrow_generator, generators_named_by
 from probelight.isolation.weights import memory_of, restored_weights
 
 # A longer container is data, such as file names or a vocabulary. It is restored, but its items are not visited.
 LONGEST_VISITED = 2048
-_PLAIN = frozenset({NoneType, bool, int, float, str})
 _CONTAINERS = (OrderedDict, dict, set, list, deque)
 _ENTRIES = re.compile(r"forward|__call__|__getitem__|\w+_step|\w+_batch_transfer")
 
@@ -85,7 +85,7 @@ class _Snapshot:
         elif isinstance(value, nn.Module):
             self.enter(self.note(value, value), in_model)
         elif type(value) is tuple:
-            if len(value) <= LONGEST_VISITED and not _PLAIN.issuperset(map(type, value)):
+            if len(value) <= LONGEST_VISITED and not PLAIN.issuperset(map(type, value)):
                 items = tuple(self.stand_in(item, in_model) for item in value)
                 return value if all(map(operator.is_, items, value)) else items
         elif isinstance(value, Tensor):
@@ -111,7 +111,7 @@ class _Snapshot:
         if isinstance(container, set) or len(container) > LONGEST_VISITED:
             return
         for key, item in contents.items() if isinstance(contents, dict) else enumerate(contents):
-            if (kind := type(item)) in _PLAIN:
+            if (kind := type(item)) in PLAIN:
                 continue
             if kind in _CONTAINERS and not item:
                 self.empty.append(item)

@@ -162,7 +162,7 @@ class LIME(SampledMasks):
         weights /= weights.sum()
         masks = (masks - weights @ masks) * weights.sqrt()[:, None]
         solver, observed = torch.linalg.pinv(masks.T @ masks, hermitian=True) @ masks.T, widest(scores)
-        masks, weights, solver = (sent_like(on_host, observed) for on_host in (masks, weights, solver))
+        masks, weights, solver = (sent_like(matrix, observed) for matrix in (masks, weights, solver))
         observed = (observed - weights @ observed) * weights.sqrt()
         coefficients = solver @ observed
         unexplained = (observed - masks @ coefficients).square().sum() / observed.square().sum()

@@ -1,6 +1,5 @@
 """The one number for how far to trust a map."""
 
-import math
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from probelight.core.attribution import Attribution
 from probelight.core.messages import require_count
 from probelight.core.rows import sent, widened
 from probelight.execution.baselines import baselines_for
-from probelight.execution.groups import patch_ids
+from probelight.execution.groups import most_cells, patch_ids
 from probelight.execution.passes import Passes
 from probelight.metrics.on_model import Again, Cache, ModelStatistic, ranks_of
 
@@ -36,9 +35,8 @@ class Faithfulness(ModelStatistic):
         if self not in cache:
             cache[self] = _filling(passes)
         has_probability, sizes = passes.shared.outcome.probability is not None, self.steps - 1
-        grid = passes.heatmaps.grid
-        most = math.prod(grid) if passes.layout.kind in ("table", "text") else CELLS
-        cells = sent(patch_ids(grid, most), passes.inputs.device)
+        most = most_cells(passes, CELLS)
+        cells = sent(patch_ids(passes.heatmaps.grid, most), passes.inputs.device)
         place, count = _ranked(maps.evidence if has_probability else maps.heatmap, cells, most, passes)
         kept = (count * torch.arange(1, self.steps, device=count.device)[:, None, None] / self.steps).round()
         shown = torch.cat([place < kept, place >= count - kept]) | (place >= count)  # padding stays

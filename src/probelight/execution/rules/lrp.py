@@ -16,11 +16,12 @@ from probelight.execution.norms import scale_and_shift
 from probelight.execution.rules.rewriting import ACTIVATIONS, Rewriter, Rule, only_input_is_live, redirected
 from probelight.inspection.layout import CONVOLUTIONS
 from probelight.inspection.operations import Operation
+from probelight.inspection.trace import WEIGHTED
 
 RULES = ("composite", "epsilon", "gamma", "zplus")
 
 _WITHOUT_BIAS = {"matmul", "mm"}
-_WEIGHTED = {"linear", *_WITHOUT_BIAS} | {f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)}
+_WEIGHTED = WEIGHTED | _WITHOUT_BIAS
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,8 @@ class Legend:
     captions: bool = False
 
     def above(self, body: Image.Image) -> Image.Image:
-        """The picture with this head on top. Letters grow with the width, as dashboards shrink a wide picture more."""
-        size = min(max(body.width // 56, 16), 24)
+        """The picture with this head on top."""
+        size = letter_size(body.width)
         least = min(int(lettering.length(self.title, size + 4)) + 2 * MARGIN + 4, 900)
         width, line = max(body.width, least, 560), size + 6
         words = [_words(word, size) for word in self.subtitle.split()]
@@ -41,6 +41,11 @@ class Legend:
                 picture.paste(piece, (left, MARGIN + number * line))
         picture.paste(body, (0, picture.height - body.height))
         return picture
+
+
+def letter_size(width: int) -> int:
+    """The size of the print on a picture this wide. It grows, because dashboards shrink a wide picture more."""
+    return min(max(width // 56, 16), 24)
 
 
 def trust_in(maps: Attribution) -> list[str]:

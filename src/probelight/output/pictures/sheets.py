@@ -13,7 +13,7 @@ from probelight.core.rows import spaced
 from probelight.metrics.functional import is_empty, is_nonfinite
 from probelight.output.pictures import lettering
 from probelight.output.pictures.colours import CARD, FAINT, INK, MISTAKE, PAPER, is_signed
-from probelight.output.pictures.legends import LIKE_CHANCE, MARGIN, Legend, trust_in
+from probelight.output.pictures.legends import LIKE_CHANCE, MARGIN, Legend, letter_size, trust_in
 from probelight.output.pictures.lettering import LINE
 from probelight.output.pictures.tiles.images import TILE, ImageTiles
 from probelight.output.pictures.tiles.signals import SignalTiles
@@ -125,7 +125,7 @@ class Sheets:
         cards = [_card(tiles, caption) for *tiles, caption in rows]
         width, height = cards[0].width + GAP, cards[0].height + GAP
         across = across or _cards_across(len(cards), width, height)
-        headings = _headings(columns, width, min(max(across * width // 56, 16), 24))
+        headings = _headings(columns, width, letter_size(across * width))
         body = Image.new("RGB", (across * width + MARGIN, headings.height + -(-len(cards) // across) * height), PAPER)
         for place in range(across):
             body.paste(headings, (MARGIN + place * width, 0))
