@@ -36,9 +36,9 @@ def _topic_ids():
     return {name: torch.tensor([number[word] for word in text]) for name, text in words.items()}
 
 
-def passages(names):
-    """Runs of 8 words, labelled with the topic that they come from. Ids under 10 are free."""
-    texts = [_topic_ids()[name].unfold(0, LENGTH, LENGTH) for name in names]
+def passages(names, length=LENGTH):
+    """Runs of words, labelled with the topic that they come from. Ids under 10 are free."""
+    texts = [_topic_ids()[name].unfold(0, length, length) for name in names]
     count = min(map(len, texts))
     order = torch.randperm(count * len(names))
     return torch.cat([text[:count] for text in texts])[order], torch.arange(len(names)).repeat_interleave(count)[order]

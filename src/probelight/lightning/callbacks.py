@@ -1,7 +1,7 @@
 """The three callbacks. Each turns its arguments into an analysis, probes and a `Config`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from probelight.core.attribution import Attribution
@@ -16,6 +16,7 @@ from probelight.metrics.summary import MetricSpec
 from probelight.monitor.analyses.explanations import Explanations
 from probelight.monitor.analyses.representations import Representations
 from probelight.monitor.analyses.shortcuts import FEWEST_SAMPLES, Shortcuts
+from probelight.shortcuts.cues.cue import Swap
 from probelight.shortcuts.finding import Finding
 from probelight.views.registry import ViewSpec
 
@@ -83,31 +84,36 @@ class ExplanationMonitor(MonitorCallback):
 
 @with_shared_options
 class ShortcutDetector(MonitorCallback):
-    """At each validation, tests by intervention whether predictions depend on one region, column or token.
+    """At each validation, tests whether predictions depend on a mark, a tint, a texture, a frame, a column or a token.
 
     Args:
         expected: what the model is meant to use. For images, masks or boxes: a field of the batch by name or position,
             a function of the batch, or one mask for all. For a table or a text, a list of columns or tokens, by name or
             number. Reliance on these never alerts, and reliance on anything else does.
+        interventions: your own cues to test, by name. Each is a function (recipients, donors) -> the recipients with
+            the donors' cue, on batches of the model's input.
+        allow: kinds of cue that the model is meant to use, such as "colour". They are logged, and never alert.
         samples: how many fresh validation samples each run takes.
         stop: end training at the first finding.
         loader: which of several validation loaders the samples come from.
 
     Attributes:
-        findings: one for each region that has alerted.
+        findings: one for each cue that has alerted, with its `remedy()`.
     """
 
     def __init__(
         self,
         expected: RegionSpec | Sequence[str | int] | None = None,
         *,
+        interventions: Mapping[str, Swap] | None = None,
+        allow: str | Sequence[str] = (),
         samples: int = 256,
         stop: bool = False,
         loader: int = 0,
         **options: Unpack[SharedOptions],
     ) -> None:
         probe = Probe(require_count("samples", samples, FEWEST_SAMPLES, 8192), loader=loader)
-        self._shortcuts = Shortcuts(expected, stop)
+        self._shortcuts = Shortcuts(expected, stop, interventions, allow)
         self.expected = self._shortcuts.expected
         super().__init__(self._shortcuts, {"": probe}, config_from(options))
 

@@ -35,7 +35,7 @@ DESCRIPTIONS = {
     "mass_inside": "The share of a map that lies on the object.",
     "iou": "The overlap of a map's strong part with the object, from 0 to 1.",
     "grabcut": "The overlap of the object with what GrabCut cuts out from the map, from 0 to 1.",
-    "score": "Is the model cheating? The probability lost when the most suspect region, column or token is swapped.",
+    "score": "Is the model cheating? It rises towards 0.1 with the evidence for any cue. At a finding, its effect.",
     "evidence": "Samples before and after the suspected shortcut is swapped.",
     "findings": "Each shortcut that has been found, in words.",
     "probe_accuracy": "The held-out accuracy of a linear classifier on this layer. It rises as classes separate.",
@@ -53,12 +53,18 @@ DESCRIPTIONS = {
     "fidelity": "How often a small decision tree gives the model's own answer, on held-out samples.",
     "rules": "A small decision tree that imitates the model.",
 }
+OF_CUE = (
+    "The share of a class's probability that follows this cue when it is swapped between classes. It is no alert by "
+    "itself: honest models use colour and texture too."
+)
 OF_USERS = "A statistic of your own: its mean over the fixed samples."
 
 
 def description_of(key: str) -> str:
     """What is logged under this key. That of a group, such as "gini/right", is its statistic's."""
     *_, statistic, last = key.split("/")
+    if statistic == "shortcut" and last not in ("score", "evidence", "findings", "seconds"):
+        return OF_CUE
     if last in ("right", "wrong") or last.removeprefix("class_").isdigit():
         group = "this class" if last.startswith("class_") else f"{last} predictions"
         return f"{DESCRIPTIONS.get(statistic, OF_USERS)} For {group} only."

@@ -1,1 +1,1 @@
-"""Finds what predictions depend on: attributions propose a suspect, and an intervention on other samples tests it."""
+"""Finds what predictions depend on: the data or the attributions propose a cue, and swapping it tests the model."""

@@ -1,127 +1,101 @@
-"""Detects a shortcut: a third of the samples propose a suspect, and the rest test it against controls."""
+"""One search for shortcuts. A third of the samples propose places, and the data's own signs propose cues."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from probelight.core.intervals import half_width
-from probelight.core.outcome import NO_LABEL, Outcome
-from probelight.execution.passes import Passes
+from probelight.core.outcome import NO_LABEL
 from probelight.isolation.randomness import private_generator
-from probelight.objectives.classification import Multiclass
+from probelight.shortcuts.cues.choice import cues_for
+from probelight.shortcuts.cues.cue import Swap
+from probelight.shortcuts.patches import Patches
 from probelight.shortcuts.places import Places
-from probelight.shortcuts.swapping import Intervention, Pairs, Suspect, pair_up
+from probelight.shortcuts.reliance import verdict_on_lead, verdict_on_suspects
+from probelight.shortcuts.survey import Clue, Survey
+from probelight.shortcuts.swapping import Intervention, pair_up
+from probelight.shortcuts.users_swaps import verdict_on_swap
+from probelight.shortcuts.verdict import Verdict
 from probelight.shortcuts.words import Words
 
 PROPOSING_SHARE = 1 / 3
 FEWEST_PAIRS = 8
-EXAMPLES = 4
-LEVEL = 0.99
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """Examples to draw: each unchanged sample, followed by its version after the swap."""
-
-    rows: list[int]
-    inputs: Tensor
-    marks: Tensor
-    mask: Tensor | None
-    outcome: Outcome
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """The result of testing one suspect."""
-
-    region: str
-    where: dict[str, Any]
-    effect: float  # the fraction of the right class's probability that is lost, beyond the controls
-    uncertainty: float  # half the width of its 99% interval
-    samples: int
-    threshold: float
-    evidence: Evidence
-
-    @property
-    def alerts(self) -> bool:
-        return self.effect - self.uncertainty >= self.threshold
+FRAME_FIRST = 0.15  # a bar is also a mark that recurs, and a frame is the better name for it
 
 
 def detect(
-    passes: Passes,
-    task: Multiclass,
+    intervention: Intervention,
     expected: Tensor | None,
     columns: Sequence[str],
-    tokens: Callable[[list[int]], list[str]],
-) -> Verdict | None:
-    """Proposes and tests one suspect. Returns None if too few samples, or only one class, are predicted right."""
-    outcome = passes.shared.outcome.cpu()
-    assert outcome.prediction is not None
-    assert outcome.confidence is not None
-    # Pair by label, so that a part unrelated to the label has no effect even if an untrained model uses it.
-    classes = outcome.prediction if outcome.label is None else outcome.label
-    usable = (classes == outcome.prediction) & outcome.confidence.isfinite()
-    generator = private_generator(passes.seed)
+    words: Callable[[list[int]], list[str]],
+    swaps: Mapping[str, Swap],
+) -> list[Verdict]:
+    """A verdict on each cue that was tested. There are none if too few samples, or one class only, are right."""
+    classes, kind = intervention.classes, intervention.passes.layout.kind
+    usable = (classes == intervention.prediction) & intervention.confidence.isfinite()
+    generator = private_generator(intervention.passes.seed)
     order = torch.randperm(len(classes), generator=generator)
     order = order[classes[order] != NO_LABEL]
     cut = int(len(order) * PROPOSING_SHARE)
     if cut < FEWEST_PAIRS:
-        return None
+        return []
     proposing, testing = (pair_up(half, classes, usable, generator) for half in (order[:cut], order[cut:]))
     if len(proposing) < FEWEST_PAIRS / 2 or len(testing) < FEWEST_PAIRS:
-        return None
-    intervention = Intervention(passes, task, classes, outcome.confidence)
-    if passes.layout.kind == "text":
-        suspects = Words(intervention, expected).suspects(proposing, tokens)
+        return []
+
+    if kind == "text":
+        texts = Words(intervention, expected)
+        survey, suspects, patches = Survey(intervention, texts.outside), texts.suspects(proposing, words), None
     else:
-        suspects = Places(intervention, expected).suspects(proposing, columns)
-    return _test(intervention, _likeliest(intervention, suspects, proposing), testing)
+        places = Places(intervention, expected)
+        survey, maps = Survey(intervention, places.outside), places.attributions(proposing)
+        suspects = places.suspects(maps, columns)
+        patches = None if kind == "table" else Patches(survey, proposing, maps)
+    cues = cues_for(intervention.form, intervention.samples, columns, words)
+    clues = [clue for cue in cues for clue in survey.clues(cue)] + (patches.clues() if patches else [])
+    verdicts = _one_for_each_cause(survey, [(clue, verdict_on_lead(intervention, survey.lead(clue))) for clue in clues])
+    place = verdict_on_suspects(intervention, suspects, proposing, testing)
+    verdicts = _with_place(verdicts, place)
+    if patches and not any(one.description.cue == "patch" for one in verdicts):
+        explained = any(one.alerts for one in verdicts)  # a part of a bar or a noisy patch wins samples over too
+        leads = [replace(lead, suspicion=0) if explained else lead for lead in patches.leads(order[cut:])]
+        verdicts += [verdict_on_lead(intervention, lead) for lead in leads]
+    return verdicts + [
+        verdict_on_swap(intervention, name, swap, proposing, order[cut:]) for name, swap in swaps.items()
+    ]
 
 
-def _likeliest(intervention: Intervention, suspects: list[Suspect], pairs: Pairs) -> Suspect:
-    """The suspect that is furthest past its threshold, or a smaller one that is nearly as far."""
-    if len(suspects) == 1:
-        return suspects[0]
-    losses = [intervention.losses(suspect.swap, pairs.rows, pairs.other) for suspect in suspects]
-    excess = [float(lost.mean()) - one.threshold(pairs, lost) for one, lost in zip(suspects, losses, strict=True)]
-    near = max(excess) - 0.1 * max(max(excess), 0)
-    return next((suspect for suspect, own in zip(suspects, excess, strict=True) if own >= near), suspects[0])
+def _one_for_each_cause(survey: Survey, tested: list[tuple[Clue, Verdict]]) -> list[Verdict]:
+    """Silences the side effects of a class's clearest cue: those that are far weaker, or that go when it does."""
+
+    def clearness(pair: tuple[Clue, Verdict]) -> float:
+        clue, verdict = pair
+        return clue.separation.strength + verdict.effect / 2 + FRAME_FIRST * (clue.cue.name == "frame")
+
+    causes: list[tuple[Clue, Verdict]] = []
+    verdicts = []
+    for clue, verdict in sorted(tested, key=clearness, reverse=True):
+        of_two = len(survey.labels) == 2 and clue.cue.has_opposite
+        related = [(cause, known) for cause, known in causes if known.label == verdict.label or of_two]
+        if verdict.alerts and any(
+            verdict.effect < x.effect / 2 or survey.explains(cause, clue) for cause, x in related
+        ):
+            verdict = _silenced(verdict)
+        causes += [(clue, verdict)] * verdict.alerts
+        verdicts.append(verdict)
+    return verdicts
 
 
-def _test(intervention: Intervention, suspect: Suspect, pairs: Pairs) -> Verdict:
-    """Measures the suspect's effect beyond the strongest control."""
-    lost = intervention.losses(suspect.swap, pairs.rows, pairs.other)
-    # The controls: a donor of the same class, for the swap's seams, and a swap elsewhere, for any change at all.
-    controls = [intervention.losses(suspect.swap, pairs.rows, pairs.same), torch.zeros_like(lost)]
-    if suspect.elsewhere is not None:
-        controls.append(intervention.losses(suspect.elsewhere, pairs.rows, pairs.other))
-    control = max(controls, key=lambda losses: float(losses.mean()))
-    effects = lost - control
-    uncertainty = half_width(effects, LEVEL)
-    strongest = effects.topk(min(EXAMPLES, len(effects))).indices
-    evidence = _evidence(intervention, suspect, pairs.rows[strongest], pairs.other[strongest])
-    threshold = suspect.threshold(pairs, lost)
-    return Verdict(
-        suspect.region,
-        suspect.where,
-        float(effects.mean()),
-        uncertainty,
-        len(pairs),
-        threshold,
-        evidence,
-    )
+def _with_place(verdicts: list[Verdict], place: Verdict) -> list[Verdict]:
+    """Adds the verdict on a place. One class's cue in that place says more than it, and several say less."""
+    found = [one for one in verdicts if one.alerts]
+    there = [one for one in found if one.description.overlaps(place.description.where)]
+    if place.alerts and len(there) > 1:
+        return [place, *(_silenced(one) if any(one is other for other in there) else one for one in verdicts)]
+    in_frame = place.description.cue == "region" and any(one.description.cue == "frame" for one in found)
+    return [*verdicts, _silenced(place) if there or in_frame else place]
 
 
-def _evidence(intervention: Intervention, suspect: Suspect, rows: Tensor, donors: Tensor) -> Evidence:
-    passes, twice = intervention.passes, rows.repeat_interleave(2)
-    given = passes.plan.feed.given(passes.call)[rows]
-    inputs = torch.stack([given, suspect.swap(rows, donors).to(given.dtype)], 1).flatten(0, 1).cpu()
-    after, label = intervention.probabilities(suspect.swap, rows, donors).max(1), intervention.classes[twice]
-    prediction = torch.stack([intervention.classes[rows], after.indices], 1).flatten()
-    confidence = torch.stack([intervention.confidence[rows], after.values], 1).flatten()
-    mask = None if passes.mask is None else passes.mask[twice].cpu()
-    outcome = Outcome(label, label, prediction, confidence, label != prediction)
-    return Evidence(twice.tolist(), inputs, suspect.marks(twice).float(), mask, outcome)
+def _silenced(verdict: Verdict) -> Verdict:
+    return replace(verdict, suspicion=0, evidence=None)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,9 @@ from torch.nn import functional as F
 from probelight.execution.passes import Passes
 from probelight.isolation.randomness import private_generator
 from probelight.shortcuts import thresholds
-from probelight.shortcuts.swapping import Intervention, Pairs, Suspect
+from probelight.shortcuts.cues.cue import Description, InForm, SampleForm
+from probelight.shortcuts.cues.pictures import FixedPlace, described_box
+from probelight.shortcuts.swapping import Intervention, Pairs, RowSwap, Suspect
 
 WINDOW_SHARES = (0.03, 0.06)  # of the input
 ASPECTS = (1, 2, 0.5, 4, 0.25)
@@ -36,19 +37,28 @@ class Places:
             self.expected = _widened(self.expected)
         self.expected = self.expected.expand(len(self.passes), *self.grid)
 
-    def suspects(self, proposing: Pairs, names: Sequence[str]) -> list[Suspect]:
+    def outside(self, swap: RowSwap) -> RowSwap:
+        """The same swap, but for what is expected."""
+
+        def restricted(rows: Tensor, donors: Tensor) -> Tensor:
+            return self._taken(self._filled((), rows), swap(rows, donors), rows, donors)
+
+        return restricted if self.declared else swap
+
+    def attributions(self, proposing: Pairs) -> Tensor:
+        return self.intervention.attributions(proposing, from_donor=True) * ~self.expected[proposing.rows]
+
+    def suspects(self, maps: Tensor, names: Sequence[str]) -> list[Suspect]:
         """The suspects that the attributions point at, the smallest first."""
-        votes = (self.intervention.attributions(proposing, from_donor=True) * ~self.expected[proposing.rows]).mean(0)
+        votes = maps.mean(0)
         if self.passes.layout.kind == "table":
             found = [self._column(int(votes.masked_fill(self.expected[0], -torch.inf).argmax()), names)]
         else:
             boxes = [_heaviest(votes, share) for share in WINDOW_SHARES]
             found = [self._window(box, boxes[0]) for box in boxes]
         if self.declared:
-            everywhere = partial(self._filled, tuple(slice(None) for _ in self.grid))
-            found.append(
-                self._suspect("what lies outside the expected part", {"outside": True}, everywhere, None, None)
-            )
+            outside = Description("outside", "what lies outside the expected part", {"outside": True})
+            found.append(self._suspect(outside, (), None))
         return found
 
     def _window(self, box: Box, core: Box) -> Suspect:
@@ -63,12 +73,7 @@ class Places:
             mostly = (weights * (marked[pairs.rows] | marked[pairs.other])).sum() > weights.sum() / 2
             return thresholds.TELLTALE if mostly else thresholds.WINDOW
 
-        axes = {1: ["steps"], 2: ["rows", "columns"], 3: ["slices", "rows", "columns"]}[len(box)]
-        region = "the region at " + ", ".join(
-            f"{axis} {s.start}-{s.stop - 1}" for axis, s in zip(axes, box, strict=True)
-        )
-        where = {"box": [[side.start, side.stop] for side in box]}
-        return self._suspect(region, where, partial(self._filled, box), partial(self._shifted, box), threshold)
+        return self._suspect(described_box(box), box, threshold)
 
     def _column(self, column: int, names: Sequence[str]) -> Suspect:
         def threshold(pairs: Pairs, losses: Tensor) -> float:
@@ -78,35 +83,28 @@ class Places:
             )
             return thresholds.TELLTALE if within < 0.03 * (values - values.mean()).square().sum() else thresholds.COLUMN
 
-        box, where = (slice(column, column + 1),), {"column": column, "name": names[column]}
-        region = f'column "{names[column]}"'
-        return self._suspect(region, where, partial(self._filled, box), partial(self._shifted, box), threshold)
+        description = Description("column", f'column "{names[column]}"', {"column": column, "name": names[column]})
+        return self._suspect(description, (slice(column, column + 1),), threshold)
 
     def _suspect(
-        self,
-        region: str,
-        where: dict[str, Any],
-        masks: Callable[[Tensor], Tensor],
-        decoys: Callable[[Tensor], Tensor] | None,
-        threshold: Callable[[Pairs, Tensor], float] | None,
+        self, description: Description, box: Box, threshold: Callable[[Pairs, Tensor], float] | None
     ) -> Suspect:
+        elsewhere: RowSwap | None = partial(self._swap, partial(self._shifted, box))
         if self.declared or threshold is None:
             # Other places outside the expected part may cheat too, so they are no control.
-            threshold, decoys = (lambda *_: thresholds.DECLARED), None
-        elsewhere = None if decoys is None else partial(self._swap, decoys)
-        return Suspect(
-            region,
-            where,
-            partial(self._swap, masks),
-            elsewhere,
-            lambda rows: masks(rows) & ~self.expected[rows],
-            threshold,
-        )
+            threshold, elsewhere = (lambda *_: thresholds.DECLARED), None
+        # Without the masks, what lies outside can be swapped only if it is the same place in every sample.
+        is_one_place = bool(box) or bool((self.expected == self.expected[0]).all())
+        place = self._filled(box, torch.zeros(1))[0] & ~self.expected.all(0)
+        remedy = InForm(SampleForm(self.passes.layout), FixedPlace(place)) if is_one_place else None
+        return Suspect(description, partial(self._swap, partial(self._filled, box)), elsewhere, threshold, remedy)
 
     def _swap(self, masks: Callable[[Tensor], Tensor], rows: Tensor, donors: Tensor) -> Tensor:
-        inputs = self.passes.inputs
-        taken = (masks(rows) & ~self.expected[rows] & ~self.expected[donors]).to(inputs.device)
-        return torch.where(self.passes.layout.like_input(taken[:, None]), inputs[donors], inputs[rows])
+        return self._taken(masks(rows), self.intervention.given[donors], rows, donors)
+
+    def _taken(self, masks: Tensor, source: Tensor, rows: Tensor, donors: Tensor) -> Tensor:
+        taken = (masks & ~self.expected[rows] & ~self.expected[donors]).to(source.device)
+        return torch.where(self.passes.layout.like_input(taken[:, None]), source, self.intervention.given[rows])
 
     def _filled(self, box: Box, rows: Tensor) -> Tensor:
         mask = torch.zeros(self.grid, dtype=torch.bool)

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from probelight.core.rows import widened
+from probelight.core.rows import select, widened
 from probelight.execution.passes import Passes
 from probelight.objectives.classification import Multiclass
+from probelight.shortcuts.cues.choice import form_of
+from probelight.shortcuts.cues.cue import Description, Swap
 
 PATH_STEPS = 4
 
-# (samples, their donors) -> the changed samples, as the model's input is given
-Swap = Callable[[Tensor, Tensor], Tensor]
+# (rows, their donors' rows) -> the changed samples, as the model's input is given
+RowSwap = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -28,17 +29,19 @@ class Pairs:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def first(self, count: int) -> "Pairs":
+        return Pairs(self.rows[:count], self.other[:count], self.same[:count])
+
 
 @dataclass(frozen=True)
 class Suspect:
     """A part of the input that may be a shortcut, and how to test it."""
 
-    region: str  # in words
-    where: dict[str, Any]  # plain values, for a program
-    swap: Swap
-    elsewhere: Swap | None  # a control: the same kind of change, at other places
-    marks: Callable[[Tensor], Tensor]  # changed samples -> where on their grid the region is
+    description: Description
+    swap: RowSwap
+    elsewhere: RowSwap | None  # a control: the same kind of change, at other places
     threshold: Callable[[Pairs, Tensor], float]  # the effect that alerts, given what each sample lost
+    remedy: Swap | None  # the same swap for any inputs, where there is one
 
 
 def pair_up(half: Tensor, classes: Tensor, usable: Tensor, generator: torch.Generator) -> Pairs:
@@ -53,23 +56,38 @@ def pair_up(half: Tensor, classes: Tensor, usable: Tensor, generator: torch.Gene
 class Intervention:
     """Runs the model on changed samples. Row numbers live on the CPU."""
 
-    def __init__(self, passes: Passes, task: Multiclass, classes: Tensor, confidence: Tensor) -> None:
-        self.passes, self.task, self.classes, self.confidence = passes, task, classes, confidence
+    def __init__(self, passes: Passes, task: Multiclass) -> None:
+        outcome = passes.shared.outcome.cpu()
+        assert outcome.prediction is not None
+        assert outcome.confidence is not None
+        self.passes, self.task, self.prediction, self.confidence = passes, task, outcome.prediction, outcome.confidence
+        # Pair by label, so that a part unrelated to the label has no effect even if an untrained model uses it.
+        self.classes = outcome.prediction if outcome.label is None else outcome.label
+        self.has_labels = outcome.label is not None
+        self.given: Tensor = passes.plan.feed.given(passes.call)
+        self.form = form_of(passes.layout, self.given)
+        self.samples = self.form.standard(self.given)
+
+    def by_rows(self, swap: Swap) -> RowSwap:
+        return lambda rows, donors: swap(select(self.given, rows.tolist()), select(self.given, donors.tolist()))
 
     @torch.no_grad()
-    def probabilities(self, swap: Swap, rows: Tensor, donors: Tensor) -> Tensor:
-        """The class probabilities of the samples after the swap."""
-        results = []
+    def probabilities(self, swap: RowSwap, rows: Tensor, donors: Tensor, as_donors: bool = False) -> Tensor:
+        """The class probabilities of the samples after the swap. `as_donors` gives them their donors' other inputs."""
+        results, others = [], donors if as_donors else rows
         for part, _ in self.passes.blocks(samples=len(rows)):
             inputs = self.passes.plan.feed.convert(self.passes.call, swap(rows[part], donors[part]))
-            results.append(self.task.probabilities(self.passes.runner.logits_of(inputs, rows[part].tolist())))
+            results.append(self.task.probabilities(self.passes.runner.logits_of(inputs, others[part].tolist())))
         return torch.cat(results).cpu()
 
-    def losses(self, swap: Swap, rows: Tensor, donors: Tensor) -> Tensor:
+    def losses(self, swap: RowSwap, rows: Tensor, donors: Tensor) -> Tensor:
         """The fraction of its class's probability that each sample loses by the swap."""
-        after = self.probabilities(swap, rows, donors).gather(1, self.classes[rows, None])[:, 0]
-        return 1 - after / self.confidence[rows]
+        return self.lost(self.probabilities(swap, rows, donors), rows)
 
+    def lost(self, probabilities: Tensor, rows: Tensor) -> Tensor:
+        return 1 - probabilities.gather(1, self.classes[rows, None])[:, 0] / self.confidence[rows]
+
+    @torch.enable_grad()
     def attributions(self, pairs: Pairs, from_donor: bool) -> Tensor:
         """Normalised maps `(pairs, *grid)` of why a sample has its class and not its donor's.
 

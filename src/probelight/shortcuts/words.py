@@ -8,7 +8,9 @@ from torch import Tensor
 
 from probelight.isolation.randomness import private_generator
 from probelight.shortcuts import thresholds
-from probelight.shortcuts.swapping import Intervention, Pairs, Suspect
+from probelight.shortcuts.cues.cue import InForm
+from probelight.shortcuts.cues.values import TokenSwap, described_tokens
+from probelight.shortcuts.swapping import Intervention, Pairs, RowSwap, Suspect
 
 
 class Words:
@@ -16,8 +18,9 @@ class Words:
 
     def __init__(self, intervention: Intervention, expected: Tensor | None) -> None:
         self.intervention, self.declared = intervention, expected is not None
+        self.expected = None if expected is None else expected.expand_as(intervention.given)
         passes = intervention.passes
-        self.ids = passes.plan.feed.given(passes.call).cpu()
+        self.ids = intervention.given.cpu()
         self.free = torch.ones_like(self.ids, dtype=torch.bool) if passes.mask is None else passes.mask.cpu().clone()
         # A token that every text has, such as a class token, cannot reveal the label.
         common = [token for token in self.ids[0].unique() if (self.ids == token).any(1).all()]
@@ -37,21 +40,22 @@ class Words:
             (token for token in best if best[token] > max(best.values()) / 4), key=lambda token: -best[token]
         )
         held = torch.isin(self.ids, torch.tensor(tokens, dtype=self.ids.dtype)) & self.free
-        names = name(tokens)
-        region = f"the token{'s' * (len(names) > 1)} " + ", ".join(f'"{word}"' for word in names[:10])
         elsewhere = None if self.declared else partial(self._swap, torch.zeros_like(held))
         threshold = thresholds.DECLARED if self.declared else thresholds.TOKENS
-        marks = partial(self._places, held)
+        remedy = InForm(self.intervention.form, TokenSwap(tuple(tokens)))
         return [
-            Suspect(
-                region,
-                {"tokens": names, "ids": tokens},
-                partial(self._swap, held),
-                elsewhere,
-                marks,
-                lambda *_: threshold,
-            )
+            Suspect(described_tokens(tokens, name), partial(self._swap, held), elsewhere, lambda *_: threshold, remedy)
         ]
+
+    def outside(self, swap: RowSwap) -> RowSwap:
+        """The same swap, but for what is expected."""
+
+        def restricted(rows: Tensor, donors: Tensor) -> Tensor:
+            assert self.expected is not None
+            kept = (self.expected[rows] | self.expected[donors]).to(self.intervention.given.device)
+            return torch.where(kept, self.intervention.given[rows], swap(rows, donors))
+
+        return restricted if self.declared else swap
 
     def _places(self, held: Tensor, rows: Tensor) -> Tensor:
         """Marks the suspect tokens in each text, or one random position if it has none."""

@@ -57,13 +57,12 @@ class EmbeddingPanel:
 
 @dataclass(frozen=True)
 class EvidencePanel:
-    """Samples as they are, each followed by its version with the suspect region swapped."""
+    """Samples as they are, each followed by its version with the cue swapped."""
 
     region: str
     effect: float
     uncertainty: float
     samples: AnnotatedSamples
-    marks: Tensor  # where the region is
 
 
 Panel = FilterPanel | FeatureMapPanel | PatchPanel | PreferredInputPanel | EmbeddingPanel | EvidencePanel

@@ -1,13 +1,16 @@
 """The search for shortcuts: the work of `ShortcutDetector`."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from probelight.core.arguments import loaded
+import torch
+from PIL import Image
+
+from probelight.core.arguments import listed, loaded
 from probelight.core.config import Config
-from probelight.core.messages import ProbelightError
+from probelight.core.messages import ProbelightError, unknown
 from probelight.core.results.annotated import AnnotatedSamples
 from probelight.core.results.panels import EvidencePanel
 from probelight.core.results.results import Results
@@ -18,58 +21,97 @@ from probelight.inspection.regions import RegionSpec
 from probelight.monitor.run import Analysis, Run
 from probelight.objectives.classification import Multiclass
 from probelight.output.pictures.panels import draw_panel
-from probelight.shortcuts.detection import Verdict, detect
+from probelight.shortcuts.account import account_of
+from probelight.shortcuts.cues.choice import NAMES, names_for
+from probelight.shortcuts.cues.cue import Swap
+from probelight.shortcuts.detection import detect
 from probelight.shortcuts.expected import expected_in
 from probelight.shortcuts.finding import Finding
+from probelight.shortcuts.remedy import Remedy
+from probelight.shortcuts.separation import FEWEST, testable
+from probelight.shortcuts.swapping import Intervention
+from probelight.shortcuts.users_swaps import checked_swaps, swapped
+from probelight.shortcuts.verdict import Verdict
 
 FEWEST_SAMPLES = 24
 MOST_IN_CHECKPOINT = 12
+MOST_CARRIERS = 32
 
 
-class Shortcuts(Analysis[Verdict | None]):
-    """Looks for a shortcut in fresh samples, and keeps the findings."""
+@dataclass(frozen=True)
+class Search:
+    """What one run found. `cues` are all that this data can have, tested or not."""
+
+    cues: list[str]
+    verdicts: list[Verdict]
+    axes: int  # of a batch of inputs
+
+
+class Shortcuts(Analysis[Search]):
+    """Looks for shortcuts in fresh samples, and keeps the findings."""
 
     section = "shortcut"
     splits = False  # each step of the search needs the whole of the one before
     fresh = True
 
-    def __init__(self, expected: RegionSpec | Sequence[str | int] | None = None, stop: bool = False) -> None:
+    def __init__(
+        self,
+        expected: RegionSpec | Sequence[str | int] | None = None,
+        stop: bool = False,
+        interventions: Mapping[str, Swap] | None = None,
+        allow: str | Sequence[str] = (),
+    ) -> None:
         self.expected: Any = loaded("expected", expected)
-        self.stop = stop
+        self.stop, self.swaps, self.allowed = stop, checked_swaps(interventions), listed(allow)
+        for name in self.allowed:
+            if name not in (*NAMES, *self.swaps):
+                raise unknown("cue in `allow`", str(name), (*NAMES, *self.swaps))
         self.findings: list[Finding] = []
 
     def begin(self) -> None:
         self.findings = []
 
-    def measure(self, run: Run, call: Call) -> Verdict | None:
+    def measure(self, run: Run, call: Call) -> Search:
         plan = run.state.plan = run.state.plan or self._plan(run, call)
         task: Any = plan.objective.task
         passes, naming = run.passes(call, plan, run.config.seed + run.number), run.naming()
-        columns = naming.columns(plan.layout.grid(passes.inputs)[0])
+        columns, given = naming.columns(plan.layout.grid(passes.inputs)[0]), plan.feed.given(call)
         expected = expected_in(passes, self.expected, columns, naming.tokens)
-        if run.moment.stage == "before":  # the arguments have been checked, and there is nothing yet to accuse
-            return None
-        return run.chunker.attempt(partial(detect, passes, task, expected, columns, naming.words))
+        search = Search([*names_for(plan.layout.kind, expected is not None), *self.swaps], [], given.ndim)
+        if run.moment.stage == "before":  # there is nothing yet to accuse, and the arguments can be checked
+            for name, swap in self.swaps.items():
+                swapped(name, swap, given[:2].clone(), given[2:4].clone())
+            return search
+        intervention = run.chunker.attempt(partial(Intervention, passes, task))
+        if intervention.has_labels and len(testable(intervention.classes)) < 2:
+            run.messages.warn(
+                f"fewer than two classes have {FEWEST} of the {call.size} samples, so most cues cannot be tested. "
+                f"Pass `samples=` at least {3 * FEWEST} times the number of classes, and validate on that many."
+            )
+        with torch.no_grad():
+            verdicts = run.chunker.attempt(partial(detect, intervention, expected, columns, naming.words, self.swaps))
+        return replace(search, verdicts=verdicts)
 
-    def conclude(self, run: Run, parts: list[Verdict | None]) -> Results:
-        verdict = parts[0]
+    def conclude(self, run: Run, parts: list[Search]) -> Results:
+        search = parts[0]
         if run.moment.stage == "before":
             return Results()
-        results = Results({"score": 0.0 if verdict is None else verdict.effect})
-        if verdict is not None and verdict.alerts:
+        counted = [one for one in search.verdicts if one.description.cue not in self.allowed]
+        results = Results({"score": max((one.score for one in counted), default=0.0)})
+        for cue in search.cues:
+            effects = [one.effect for one in search.verdicts if one.description.cue == cue]
+            results.scalars[cue] = max([0.0, *effects])
+        for verdict in sorted((one for one in counted if one.alerts), key=lambda one: -one.effect):
             results.stop_training = self.stop
-            if run.loop.ranks.rank == 0:
-                results.panels["evidence"] = _evidence(run, verdict)
-            if not any(found.is_like(verdict.where) for found in self.findings):
-                self._announce(run, verdict, results)
+            self._keep(run, verdict, search.axes, results)
         return results
 
     def state_dict(self, config: Config) -> dict[str, Any]:
         findings = [] if config.private else self.findings[:MOST_IN_CHECKPOINT]  # they may quote tokens
-        return {"findings": [asdict(replace(found, picture=None)) for found in findings]}
+        return {"findings": [found.to_state() for found in findings]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.findings = [Finding(**found) for found in state["findings"]]
+        self.findings = [Finding.from_state(found) for found in state["findings"]]
 
     def _plan(self, run: Run, call: Call) -> Plan:
         traced = TracedModel(call, run.config, run.messages)
@@ -83,25 +125,54 @@ class Shortcuts(Analysis[Verdict | None]):
             )
         return traced.plan
 
-    def _announce(self, run: Run, verdict: Verdict, results: Results) -> None:
-        picture, moment = None, run.moment
-        if "evidence" in results.panels:
-            with run.faults.guard("Drawing the evidence"):
-                picture = draw_panel(results.panels["evidence"], str(moment))
-        measured = (verdict.effect, verdict.uncertainty, verdict.samples)
-        self.findings.append(Finding(moment.epoch, moment.step, verdict.region, verdict.where, *measured, picture))
+    def _keep(self, run: Run, verdict: Verdict, axes: int, results: Results) -> None:
+        """Announces a new finding. One from a checkpoint gets its remedy back."""
+        panel, about = _evidence(run, verdict), verdict.description
+        swap = self.swaps.get(about.cue, verdict.remedy)
+        cure = None if swap is None else Remedy(swap, axes)
+        known = next((at for at, one in enumerate(self.findings) if one.is_like(about, verdict.label)), None)
+        if run.loop.ranks.rank == 0 and (known is None or not results.panels):
+            results.panels["evidence"] = panel
+        if known is not None:
+            self.findings[known] = replace(self.findings[known], cure=self.findings[known].cure or cure)
+            return
+        index = run.samples.index
+        name = None if verdict.label is None else panel.samples.name_of(torch.tensor(verdict.label))
+        finding = Finding(
+            run.moment.epoch,
+            run.moment.step,
+            about.region,
+            about.where,
+            verdict.effect,
+            verdict.uncertainty,
+            verdict.samples,
+            _drawn(run, panel),
+            about.cue,
+            verdict.label,
+            [index[row] for row in verdict.carriers[:MOST_CARRIERS].tolist()] if index else [],
+            account_of(verdict.tally, name),
+            cure,
+        )
+        self.findings.append(finding)
         # W&B uploads the console, and a finding may quote tokens.
         hidden = "a possible shortcut was found. See the callback's `findings`."
-        text = hidden if run.config.private else str(self.findings[-1])
+        text = hidden if run.config.private else str(finding)
         results.texts["findings"] = "\n\n".join(map(str, self.findings))
         results.alerts.append(("probelight: a possible shortcut", text))
         run.faults.note(f"finding {len(self.findings)}", text)
 
 
+def _drawn(run: Run, panel: EvidencePanel) -> Image.Image | None:
+    with run.faults.guard("Drawing the evidence"):
+        return draw_panel(panel, str(run.moment)) if run.loop.ranks.rank == 0 else None
+    return None
+
+
 def _evidence(run: Run, verdict: Verdict) -> EvidencePanel:
     evidence, index = verdict.evidence, run.samples.index or range(run.samples.size)
-    captions = [f"{index[row]}{' swapped' * (place % 2)}" for place, row in enumerate(evidence.rows)]
+    assert evidence is not None
+    captions = [f"{index[row]} {change}".strip() for row, change in zip(evidence.rows, evidence.changes, strict=True)]
     layout, labels = run.state.plan.layout, evidence.outcome.label if run.state.plan.objective.label_path else None
     naming = run.naming(run.state.plan, labels, run.samples.index and [index[row] for row in evidence.rows])
     samples = AnnotatedSamples(evidence.inputs, evidence.mask, layout, evidence.outcome, captions, naming)
-    return EvidencePanel(verdict.region, verdict.effect, verdict.uncertainty, samples, evidence.marks)
+    return EvidencePanel(verdict.description.region, verdict.effect, verdict.uncertainty, samples)

@@ -111,13 +111,15 @@ class HistoryWriter:
                 places = [int(match[1]) for name in names if (match := re.fullmatch(r"finding-(\d+)\.png", name))]
                 texts = [LOST_FINDING] * (max(places, default=-1) + 1)
             for text, picture in findings:
-                if text not in texts:
+                # One without a picture is from a checkpoint, and an earlier release may have worded the rest otherwise.
+                start = text if picture is not None else text.partition(". ")[0]
+                if not any(known.startswith(start) for known in texts):
                     if picture is not None:
                         picture.save(png := io.BytesIO(), "PNG")
                         folder.write(f"finding-{len(texts)}.png", png.getvalue())
                     texts.append(text)
             folder.write_json(FINDINGS_FILE, {"findings": texts})
-        self._findings = set(texts)
+        self._findings = {*texts, *(text for text, _ in findings)}
 
     def earlier(self, probe: str, annotated: AnnotatedSamples, step: int) -> list[Entry]:
         """The entries that a resumed timeline starts from.

@@ -87,10 +87,18 @@ def _embedding(panel: EmbeddingPanel, when: str) -> Image.Image:
 
 
 def _evidence(panel: EvidencePanel, when: str) -> Image.Image:
-    """Samples before and after the detector's swap, with the swapped region marked."""
-    subtitle = f"Swapping it removes {panel.effect:.0%} ± {panel.uncertainty:.1%} of the right class's probability."
-    maps = {"region": Attribution(panel.marks, panel.marks)}
-    return Sheets(panel.samples, maps, when, subtitle).comparison(panel.region)
+    """Samples before and after the detector's swap, with what it changed."""
+    samples = panel.samples
+    change = (samples.inputs[::2].float().nan_to_num(0) - samples.inputs[1::2].float().nan_to_num(0)).abs()
+    change = change.sign() if samples.layout.kind == "text" else samples.layout.channels_first(change).sum(1)
+    change = change.repeat_interleave(2, 0)
+    is_plain_to_see = samples.layout.kind == "image" and (change > 0).float().mean() > 0.05
+    maps = {} if is_plain_to_see else {"change": Attribution(change, change)}
+    subtitle = (
+        f"Left: a sample. Right: the same after the swap, which moves {panel.effect:.0%} ± {panel.uncertainty:.1%} of "
+        f"the probability. {'Maps show what it changes. ' * bool(maps)}Captions: label → prediction."
+    )
+    return Sheets(samples, maps, when, subtitle).comparison(panel.region)
 
 
 def _grey_or_rgb(images: Tensor) -> Tensor:

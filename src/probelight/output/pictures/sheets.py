@@ -98,7 +98,8 @@ class Sheets:
 
     def comparison(self, title: str) -> Image.Image:
         """A sheet of the samples in pairs, one pair to a row."""
-        return self._sheet(title, [Column(tiles) for tiles in (self.inputs, *self.maps.values()) if tiles], across=2)
+        columns = [Column(tiles) for tiles in (self.inputs, *self.maps.values()) if tiles]
+        return self._sheet(title, columns, [False] * bool(self.maps), across=2)
 
     def of_tiles(self, title: str, tiles: list[Image.Image]) -> Image.Image:
         """A sheet of the given tiles, one for each sample in `shown`."""

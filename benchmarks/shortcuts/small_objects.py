@@ -1,4 +1,4 @@
-"""How often ShortcutDetector alerts on clean runs, and how soon it finds planted shortcuts.
+"""How soon ShortcutDetector finds planted marks beside small objects, with and without masks, and if it alarms without.
 
 The thresholds were fixed on the `tuning` runs. The `report` runs have other seeds, class pairs and data sets. A model
 relies on a shortcut from the first validation at which dealing the shortcut out at random costs 20 points of accuracy.
@@ -156,7 +156,7 @@ def run(case, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.shortcuts.evaluate", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.shortcuts.small_objects", description=__doc__)
     parser.add_argument("part", choices=["report", "tuning"], nargs="?", default="report")
     part = parser.parse_args().part
     chosen, first_seed = cases(part), 1000 * (part == "report")
