@@ -47,12 +47,16 @@ def test_fine_tuning_a_pretrained_resnet_with_both_loggers(tmp_path):
     assert [row["xai/gradcam/drift"] for row in read_wandb("runs") if "xai/gradcam/drift" in row] == [drift]
 
 
+@pytest.mark.slow
 def test_the_shortcut_story():
-    story = run_example("shortcut_story.py", "--epochs", 2, warns=True)
-    assert "Validation accuracy: 100%" in story
-    top, bottom, left, right = map(int, re.search(r"region at rows (\d+)-(\d+), columns (\d+)-(\d+)", story).groups())
-    assert (top <= 1, bottom >= 6, left <= 1, right >= 6) == (True,) * 4  # the stamp
-    assert int(story.split()[-1].rstrip("%")) < 40
+    story = run_example("shortcut_story.py", warns=True)
+    assert "Cue: patch. Class: 7." in story
+    assert Path("runs/evidence.png").exists()
+    cheating, cured = (
+        tuple(map(int, found)) for found in re.findall(r"and (\d+)% with the logo.*Findings: (\d+)", story)
+    )
+    assert cheating[0] + 15 < cured[0] > 85
+    assert (cheating[1], cured[1]) == (1, 0)
 
 
 @pytest.mark.slow

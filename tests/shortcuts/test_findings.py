@@ -1,7 +1,10 @@
 """Artefacts in real photos, sounds, texts and tables, with models that read them by a formula or learn to."""
 
 import pickle
+import sys
+from pathlib import Path
 
+import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
@@ -75,16 +78,16 @@ def planted(plain, marked, has=HAS):
     return data
 
 
-def logged(detector, model, data):
-    running = trainer(detector)
+def logged(detector, model, data, precision=32):
+    running = trainer(detector, precision=precision)
     running.validate(model, loader(data, 120), verbose=False)
     return {key.removeprefix("xai/shortcut/"): float(value) for key, value in running.callback_metrics.items()}
 
 
-def the_finding(model, data, **options):
+def the_finding(model, data, precision=32, **options):
     detector = ShortcutDetector(on_error="raise", **options)
     with warned("predictions depend on"):
-        values = logged(detector, model, data)
+        values = logged(detector, model, data, precision)
     (finding,) = detector.findings
     assert values["score"] == pytest.approx(finding.effect) == pytest.approx(values[finding.cue])
     return finding
@@ -214,7 +217,12 @@ def test_the_length_of_a_text_moves_with_its_mask():
     data = [dict(zip(("input_ids", "attention_mask", "labels"), row, strict=True)) for row in rows]
     finding = the_finding(Counting(Net()), data)
     assert (finding.cue, finding.region, finding.label) == ("frame", "a short length", 1)
-    assert_unties(finding, lambda ids: 9 - (ids > 0).sum(1), torch.stack([row["input_ids"] for row in data]))
+    ids = torch.stack([row["input_ids"] for row in data])
+    with pytest.raises(ProbelightError, match=r"remedy\(ids, attention_mask\)"):
+        finding.remedy()(ids)
+    ids, mask = finding.remedy()(ids, masks)
+    assert torch.equal(ids > 0, mask > 0)
+    assert (mask.sum(1) < 9)[HAS].float().mean() < 0.5
 
 
 def test_boilerplate_is_named_whole():
@@ -324,3 +332,48 @@ def test_what_cannot_be_tested_is_said_once():
     )
     with warned("fewer than two classes have 8 of the 240 samples.*`samples=`"):
         fit(ShortcutDetector(), model=Classifier(wide), train=data, val=data, max_epochs=2)
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed", "64-true"])
+def test_other_precisions(precision):
+    _, artefact, evidence = ARTEFACTS["tint"]
+    assert the_finding(cheat(evidence), planted(PHOTOS, artefact(PHOTOS)), precision).region == "a blue cast"
+
+
+def test_the_remedy_for_a_moving_mark_works_at_another_size():
+    data = planted(PHOTOS, with_sticker(PHOTOS, True))
+    large = F.interpolate(data.tensors[0], scale_factor=2)
+    assert_unties(the_finding(cheat(magenta), data), lambda x: magenta(F.avg_pool2d(x, 2)), large)
+
+
+def test_a_sample_without_an_answer_hides_nothing_and_a_remedy_keeps_other_digits():
+    rows = torch.randn(COUNT, 4, dtype=torch.float64)
+    rows[:, 0], rows[:, 3], rows[::20, 1] = LABELS == 1, 1.7e9 + torch.arange(COUNT), torch.nan
+    finding = the_finding(cheat(lambda x: 8 * x[:, 0] - 4 + 0 * x[:, 1]), TensorDataset(rows, LABELS))
+    assert finding.where["column"] == 0
+    assert torch.equal(finding.remedy()(rows)[:, 3], rows[:, 3])
+
+
+def test_a_mark_in_a_signal_of_many_channels_is_one_finding():
+    plain, pattern = torch.randn(COUNT, 20, 64), torch.randn(20, 3).sign()
+    marked = plain.index_copy(2, torch.arange(30, 33), 4 * pattern.expand(COUNT, -1, -1))
+    model = cheat(lambda x: 2 * (x[..., 30:33] * pattern).mean((1, 2)) - 4)
+    ((start, stop),) = the_finding(model, planted(plain, marked), kind="signal").where["box"]
+    assert 25 <= start <= 30 < 33 <= stop <= 38
+
+
+class Agreeing(pl.Callback):
+    def on_validation_end(self, trainer, module):
+        (finding,) = trainer.callbacks[0].findings
+        cured = finding.remedy()(PHOTOS[:9])
+        Path(f"rank {trainer.global_rank}").write_text(f"{finding} {len(cured)}")
+
+
+def test_every_rank_has_the_finding(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    detector = ShortcutDetector(private=True, interventions={"nothing": lambda recipients, donors: recipients})
+    detector._monitor.messages.warn = lambda *_, **__: None
+    data = loader(planted(PHOTOS, with_sticker(PHOTOS, True)), 60)
+    trainer(detector, Agreeing(), devices=2, strategy="ddp_fork").validate(cheat(magenta), data, verbose=False)
+    assert Path("rank 0").read_text() == Path("rank 1").read_text()
+    assert '"<bee>"' in Path("rank 1").read_text()

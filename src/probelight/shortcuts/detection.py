@@ -33,7 +33,7 @@ def detect(
 ) -> list[Verdict]:
     """A verdict on each cue that was tested. There are none if too few samples, or one class only, are right."""
     classes, kind = intervention.classes, intervention.passes.layout.kind
-    usable = (classes == intervention.prediction) & intervention.confidence.isfinite()
+    usable = classes == intervention.prediction
     generator = private_generator(intervention.passes.seed)
     order = torch.randperm(len(classes), generator=generator)
     order = order[classes[order] != NO_LABEL]

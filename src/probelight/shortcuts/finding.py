@@ -1,11 +1,9 @@
 """What the detector reports."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from PIL import Image
-from torch import Tensor
 
 from probelight.core.messages import ProbelightError
 from probelight.shortcuts.cues.cue import Description
@@ -50,7 +48,7 @@ class Finding:
             f"artefact, mend the data or train with its `remedy()`. If the model should use it, pass {declared}."
         )
 
-    def remedy(self) -> Callable[[Tensor], Tensor]:
+    def remedy(self) -> Remedy:
         """An augmentation for training that unties the cue from the class: a function (batch of inputs) -> inputs."""
         if self.cure is not None:
             return self.cure

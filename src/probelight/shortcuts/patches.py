@@ -1,6 +1,7 @@
 """Looks for marks where the attributions point: each sample's strongest patch is pasted into another class."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -50,7 +51,7 @@ class Patches:
             proposing.other[:, None] != proposing.other
         )
         draws = torch.rand(alike.shape, generator=private_generator(intervention.passes.seed), dtype=torch.float32)
-        recipients = proposing.other[(draws * alike + torch.eye(len(alike)) * 1e-6).argmax(1)]
+        recipients = proposing.other[(draws * alike + torch.eye(len(alike), dtype=torch.float32) * 1e-6).argmax(1)]
         pasted, covered = (intervention.probabilities(x, recipients, self.rows) for x in self._swaps())
         self.gains = (pasted - covered).gather(1, self.classes[self.rows, None])[:, 0].nan_to_num(0)
         own = {label: self.gains[self.classes[self.rows] == label] for label in survey.labels}
@@ -92,7 +93,7 @@ class Patches:
         own = self._strongest_of(label)
         # If other classes had such patches too, the model would take many of their samples for this one.
         are_own = (self.survey.intervention.prediction[others] == label).float().mean() < MISTAKEN
-        is_suspect = bool(are_own) and self._is_alone(label) and len(own) >= SEEDS
+        is_suspect = bool(are_own) and len(own) >= SEEDS and (self.gain < thresholds.PASTED or self._is_alone(label))
         suspicion = min(max(self.gain, 0) / thresholds.PASTED, 1) * is_suspect
         size = tuple(side * self.factor for side in self.size)
         stamps = cut_out(self.samples[own], sent(self.corners[own] * self.factor, self.samples.device), size)
@@ -101,9 +102,16 @@ class Patches:
         return [Lead(description, sides, paste, remedy, thresholds.PASTED, suspicion, control=cover)]
 
     def _is_alone(self, label: int) -> bool:
+        """Whether no other class has patches that win samples over, that recur, or that it cannot do without."""
         gaining = {other for other, gain in self.best.items() if gain >= RIVAL_GAIN}
         recurring = {other for other, one in self.found.items() if one.separation.strength >= RIVAL_SEPARATION}
-        return not self.on_blank and gaining | recurring <= {label}
+        if self.on_blank or not gaining | recurring <= {label}:
+            return False
+        return bool(self._lost_without_patch[self.classes[self.rows] != label].mean() < RIVAL_GAIN)
+
+    @cached_property
+    def _lost_without_patch(self) -> Tensor:
+        return self.survey.intervention.losses(self._swaps()[1], self.rows, self.rows)
 
     def _strongest_of(self, label: int) -> Tensor:
         rows = self.rows[self.gains.argsort(descending=True)]
@@ -116,7 +124,8 @@ class Patches:
         others = others[spaced(len(others), ALIGNED // 2)]
         features = features_of(self.samples[rows], self.factor)
         boxes = cut_out(features[: len(seeds)], sent(self.corners[seeds], features.device), self.size)
-        return Mark(recurring(features, features_of(self.samples[others], self.factor), boxes), self.factor)
+        template = recurring(features, features_of(self.samples[others], self.factor), boxes)
+        return Mark(template, self.factor, self.survey.intervention.form.channels_are_rows)
 
     def _swaps(self) -> tuple[RowSwap, RowSwap]:
         """Pasting, and its control: the same place covered with another part of the sample itself."""
@@ -126,7 +135,7 @@ class Patches:
             owners = donors.where(torch.isin(donors, self.rows), rows)  # only the proposing samples have a patch
             corners = sent(self.corners[owners] * self.factor, source.device)
             boxes = boxes_at(corners, tuple(side * self.factor for side in self.size), grid)
-            return form.given(torch.where(boxes, source, self.samples[rows]), given)
+            return form.given(torch.where(boxes, source, self.samples[rows]), given[rows])
 
         def paste(rows: Tensor, donors: Tensor) -> Tensor:
             return with_patch(self.samples[donors], rows, donors)

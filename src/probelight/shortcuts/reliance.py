@@ -77,7 +77,9 @@ def verdict_on_lead(intervention: Intervention, lead: Lead) -> Verdict:
         size = int((intervention.classes == label).sum())
         tally = replace(tally, carried=len(lead.sides.carriers), of=size, elsewhere=lead.elsewhere)
     measured = (*_interval(clearer.effects), len(clearer.rows), lead.threshold)
-    verdict = Verdict(lead.description, label, lead.sides.carriers, *measured, tally, lead.remedy, lead.suspicion)
+    verdict = Verdict(
+        lead.description, label, lead.sides.carriers, *measured, tally, lead.remedy, lead.suspicion, lead.moves_padding
+    )
     return replace(verdict, evidence=_evidence(intervention, [taken, given], EXAMPLES)) if verdict.alerts else verdict
 
 

@@ -49,11 +49,11 @@ def separations(signs: Sequence[Sign], classes: Tensor, labels: Sequence[int], e
     variants = [(sign, variant) for sign in signs for variant in range(len(sign.names))]
     values, order = torch.cat([sign.values for sign in signs], 1)[rows].nan_to_num(0).T.sort(descending=True)
     is_cut = values != values.roll(-1, 1)
-    counts, cuts = torch.arange(1, len(rows) + 1), {}
+    counts, cuts = torch.arange(1, len(rows) + 1).float(), {}
     for label in labels:
         own = (classes[rows] == label)[order]
         hits, size = own.cumsum(1), int(own[0].sum())
-        shares = _lower_bound(torch.arange(size + 1) / size, size)[hits]
+        shares = _lower_bound(torch.arange(size + 1).float() / size, size)[hits]
         cuts[label] = (shares - PENALTY * (counts - hits + 0.5) / (len(rows) - size)).where(is_cut, -PENALTY).max(1)
 
     def separation(label: int, column: int) -> list[Separation]:

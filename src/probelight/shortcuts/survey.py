@@ -63,7 +63,8 @@ class Survey:
         )
         step = _rows_in_chunk(samples)
         for rows, others in zip(sides.carriers.split(step), donors.split(step), strict=True):
-            samples[rows] = swap(samples[rows], samples[others])
+            with without_autocast(samples.device):
+                samples[rows] = swap(samples[rows], samples[others])
         left = self.separations(second.cue, [second.separation.sides.label], samples)
         return not left or left[0].strength < max(second.cue.limit, 0.7 * second.separation.strength)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from probelight.core.outcome import NO_LABEL
 from probelight.core.rows import select, widened
 from probelight.execution.passes import Passes
 from probelight.objectives.classification import Multiclass
@@ -62,7 +63,8 @@ class Intervention:
         assert outcome.confidence is not None
         self.passes, self.task, self.prediction, self.confidence = passes, task, outcome.prediction, outcome.confidence
         # Pair by label, so that a part unrelated to the label has no effect even if an untrained model uses it.
-        self.classes = outcome.prediction if outcome.label is None else outcome.label
+        self.labels = outcome.prediction if outcome.label is None else outcome.label
+        self.classes = self.labels.where(self.confidence.isfinite(), NO_LABEL)  # as a donor, it would spoil others
         self.has_labels = outcome.label is not None
         self.given: Tensor = passes.plan.feed.given(passes.call)
         self.form = form_of(passes.layout, self.given)

@@ -47,6 +47,7 @@ class Verdict:
     tally: Tally
     remedy: Swap | None
     suspicion: float = 1  # below 1, the data does not show that the cue is an artefact
+    moves_padding: bool = False
     evidence: Evidence | None = None  # only where it alerts
 
     @property

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,13 @@ class Naming:
     def with_tokens_of(self, ids: list[int]) -> "Naming":
         """A copy that has looked these ids up, and knows no others."""
         known = dict(zip(ids, self.words(ids), strict=True)) if ids else {}
-        return replace(self, tokens=lambda some: [known[number] for number in some])
+        return replace(self, tokens=partial(_looked_up, known))
 
     def columns(self, count: int) -> Sequence[str]:
         if self.features is not None and len(self.features) == count:
             return self.features
         return [f"feature {number}" for number in range(count)]
+
+
+def _looked_up(known: Mapping[int, str], ids: list[int]) -> list[str]:
+    return [known[number] for number in ids]

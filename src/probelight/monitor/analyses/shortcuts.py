@@ -1,12 +1,11 @@
 """The search for shortcuts: the work of `ShortcutDetector`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
-from PIL import Image
 
 from probelight.core.arguments import listed, loaded
 from probelight.core.config import Config
@@ -15,6 +14,7 @@ from probelight.core.results.annotated import AnnotatedSamples
 from probelight.core.results.panels import EvidencePanel
 from probelight.core.results.results import Results
 from probelight.execution.plan import Plan, TracedModel
+from probelight.inspection import names
 from probelight.inspection.call import Call
 from probelight.inspection.inputs import ImageList
 from probelight.inspection.regions import RegionSpec
@@ -23,7 +23,7 @@ from probelight.objectives.classification import Multiclass
 from probelight.output.pictures.panels import draw_panel
 from probelight.shortcuts.account import account_of
 from probelight.shortcuts.cues.choice import NAMES, names_for
-from probelight.shortcuts.cues.cue import Swap
+from probelight.shortcuts.cues.cue import Description, Swap
 from probelight.shortcuts.detection import detect
 from probelight.shortcuts.expected import expected_in
 from probelight.shortcuts.finding import Finding
@@ -39,12 +39,21 @@ MOST_CARRIERS = 32
 
 
 @dataclass(frozen=True)
-class Search:
-    """What one run found. `cues` are all that this data can have, tested or not."""
+class Alert:
+    """A finding as rank zero sends it to the others. It lacks its picture, and a swap of the user's."""
 
-    cues: list[str]
-    verdicts: list[Verdict]
-    axes: int  # of a batch of inputs
+    finding: Finding
+    description: Description
+    panel: EvidencePanel
+
+
+@dataclass(frozen=True)
+class Search:
+    """What one run found."""
+
+    scalars: dict[str, float] = field(default_factory=dict)
+    alerts: list[Alert] = field(default_factory=list)  # the strongest first
+    axes: int = 0  # of a batch of inputs
 
 
 class Shortcuts(Analysis[Search]):
@@ -77,33 +86,30 @@ class Shortcuts(Analysis[Search]):
         passes, naming = run.passes(call, plan, run.config.seed + run.number), run.naming()
         columns, given = naming.columns(plan.layout.grid(passes.inputs)[0]), plan.feed.given(call)
         expected = expected_in(passes, self.expected, columns, naming.tokens)
-        search = Search([*names_for(plan.layout.kind, expected is not None), *self.swaps], [], given.ndim)
         if run.moment.stage == "before":  # there is nothing yet to accuse, and the arguments can be checked
             for name, swap in self.swaps.items():
                 swapped(name, swap, given[:2].clone(), given[2:4].clone())
-            return search
+            return Search()
         intervention = run.chunker.attempt(partial(Intervention, passes, task))
-        if intervention.has_labels and len(testable(intervention.classes)) < 2:
+        if intervention.has_labels and len(testable(intervention.labels)) < 2:
             run.messages.warn(
                 f"fewer than two classes have {FEWEST} of the {call.size} samples, so most cues cannot be tested. "
                 f"Pass `samples=` at least {3 * FEWEST} times the number of classes, and validate on that many."
             )
         with torch.no_grad():
             verdicts = run.chunker.attempt(partial(detect, intervention, expected, columns, naming.words, self.swaps))
-        return replace(search, verdicts=verdicts)
+        counted = sorted((one for one in verdicts if one.description.cue not in self.allowed), key=lambda x: -x.score)
+        scalars = {"score": counted[0].score if counted else 0.0}
+        for cue in [*names_for(plan.layout.kind, expected is not None), *self.swaps]:
+            scalars[cue] = max([0.0, *(one.effect for one in verdicts if one.description.cue == cue)])
+        alerts = [_alert(run, intervention, one) for one in counted if one.alerts]
+        return Search(scalars, alerts, given.ndim)
 
     def conclude(self, run: Run, parts: list[Search]) -> Results:
         search = parts[0]
-        if run.moment.stage == "before":
-            return Results()
-        counted = [one for one in search.verdicts if one.description.cue not in self.allowed]
-        results = Results({"score": max((one.score for one in counted), default=0.0)})
-        for cue in search.cues:
-            effects = [one.effect for one in search.verdicts if one.description.cue == cue]
-            results.scalars[cue] = max([0.0, *effects])
-        for verdict in sorted((one for one in counted if one.alerts), key=lambda one: -one.effect):
-            results.stop_training = self.stop
-            self._keep(run, verdict, search.axes, results)
+        results = Results(dict(search.scalars), stop_training=self.stop and bool(search.alerts))
+        for alert in search.alerts:
+            self._keep(run, alert, search.axes, results)
         return results
 
     def state_dict(self, config: Config) -> dict[str, Any]:
@@ -125,34 +131,19 @@ class Shortcuts(Analysis[Search]):
             )
         return traced.plan
 
-    def _keep(self, run: Run, verdict: Verdict, axes: int, results: Results) -> None:
+    def _keep(self, run: Run, alert: Alert, axes: int, results: Results) -> None:
         """Announces a new finding. One from a checkpoint gets its remedy back."""
-        panel, about = _evidence(run, verdict), verdict.description
-        swap = self.swaps.get(about.cue, verdict.remedy)
-        cure = None if swap is None else Remedy(swap, axes)
-        known = next((at for at, one in enumerate(self.findings) if one.is_like(about, verdict.label)), None)
+        finding, panel = alert.finding, alert.panel
+        if finding.cue in self.swaps:
+            finding = replace(finding, cure=Remedy(self.swaps[finding.cue], axes))
+        known = next((at for at, x in enumerate(self.findings) if x.is_like(alert.description, finding.label)), None)
         if run.loop.ranks.rank == 0 and (known is None or not results.panels):
             results.panels["evidence"] = panel
         if known is not None:
-            self.findings[known] = replace(self.findings[known], cure=self.findings[known].cure or cure)
+            self.findings[known] = replace(self.findings[known], cure=self.findings[known].cure or finding.cure)
             return
-        index = run.samples.index
-        name = None if verdict.label is None else panel.samples.name_of(torch.tensor(verdict.label))
-        finding = Finding(
-            run.moment.epoch,
-            run.moment.step,
-            about.region,
-            about.where,
-            verdict.effect,
-            verdict.uncertainty,
-            verdict.samples,
-            _drawn(run, panel),
-            about.cue,
-            verdict.label,
-            [index[row] for row in verdict.carriers[:MOST_CARRIERS].tolist()] if index else [],
-            account_of(verdict.tally, name),
-            cure,
-        )
+        with run.faults.guard("Drawing the evidence"):
+            finding = replace(finding, picture=draw_panel(panel, str(run.moment)) if run.loop.ranks.rank == 0 else None)
         self.findings.append(finding)
         # W&B uploads the console, and a finding may quote tokens.
         hidden = "a possible shortcut was found. See the callback's `findings`."
@@ -162,10 +153,26 @@ class Shortcuts(Analysis[Search]):
         run.faults.note(f"finding {len(self.findings)}", text)
 
 
-def _drawn(run: Run, panel: EvidencePanel) -> Image.Image | None:
-    with run.faults.guard("Drawing the evidence"):
-        return draw_panel(panel, str(run.moment)) if run.loop.ranks.rank == 0 else None
-    return None
+def _alert(run: Run, intervention: Intervention, verdict: Verdict) -> Alert:
+    panel, about, index = _evidence(run, verdict), verdict.description, run.samples.index
+    name = None if verdict.label is None else panel.samples.name_of(torch.tensor(verdict.label))
+    call = intervention.passes.call
+    has_mask = any(names.PADDING_MASK in call.names_of(path) for path in call.arguments.fields)
+    finding = Finding(
+        run.moment.epoch,
+        run.moment.step,
+        about.region,
+        about.where,
+        verdict.effect,
+        verdict.uncertainty,
+        verdict.samples,
+        cue=about.cue,
+        label=verdict.label,
+        carriers=[index[row] for row in verdict.carriers[:MOST_CARRIERS].tolist()] if index else [],
+        account=account_of(verdict.tally, name, intervention.has_labels),
+        cure=verdict.remedy and Remedy(verdict.remedy, intervention.given.ndim, verdict.moves_padding and has_mask),
+    )
+    return Alert(finding, about, panel)
 
 
 def _evidence(run: Run, verdict: Verdict) -> EvidencePanel:

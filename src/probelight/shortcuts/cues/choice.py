@@ -10,7 +10,7 @@ from probelight.shortcuts.cues.colour import Colour
 from probelight.shortcuts.cues.cue import Cue, SampleForm
 from probelight.shortcuts.cues.frame import Frame, are_on_blank
 from probelight.shortcuts.cues.length import Length
-from probelight.shortcuts.cues.texture import Texture
+from probelight.shortcuts.cues.texture import Texture, TextureOnBlank
 from probelight.shortcuts.cues.values import Boilerplate, CommonValue
 
 NAMES = ("region", "patch", "colour", "texture", "frame", "column", "token", "outside")
@@ -42,7 +42,7 @@ def cues_for(
         return []
     levels = pictures.Levels.of(samples)
     on_blank = are_on_blank(samples)
-    cues: list[Cue] = [Frame(levels, on_blank), Texture(levels, on_blank), Colour(levels)]
+    cues: list[Cue] = [Frame(levels, on_blank), (TextureOnBlank if on_blank else Texture)(levels), Colour(levels)]
     is_oblong_and_grey = samples.ndim == 4 and samples.shape[1] == 1 and samples.shape[2] != samples.shape[3]
     if form.channels_are_rows or is_oblong_and_grey:  # likely a spectrogram
         cues += [sound.Floor(of_waveforms=False), sound.Level(), Length()]

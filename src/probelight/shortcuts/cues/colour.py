@@ -59,14 +59,15 @@ def swap_colours(recipients: Tensor, donors: Tensor) -> Tensor:
     """Gives each recipient the mean and the covariance of its donor's channels."""
     channels = recipients.shape[1]
     # With brightness as the first axis, a triangular map leaves it brightness.
-    basis = sent_like(torch.linalg.qr(torch.eye(channels).index_fill(1, torch.tensor(0), 1)).Q.T, recipients)
+    identity = torch.eye(channels, dtype=torch.float32)
+    basis = sent_like(torch.linalg.qr(identity.index_fill(1, torch.tensor(0), 1)).Q.T, recipients)
 
     def moments(samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         mean = samples.flatten(2).mean(2, keepdim=True)
         centred = samples.flatten(2) - mean
         covariance = basis @ (centred @ centred.mT / centred.shape[2]) @ basis.T
         floor = 1e-4 * covariance[:, :1, :1] + 1e-12  # a grey picture has no colour to scale up
-        return mean, centred, torch.linalg.cholesky_ex(covariance + floor * torch.eye(channels).to(basis)).L
+        return mean, centred, torch.linalg.cholesky_ex(covariance + floor * sent_like(identity, basis)).L
 
     (_, centred, own), (mean, _, given) = moments(recipients), moments(donors)
     transfer = basis.T @ torch.linalg.solve_triangular(own, given, upper=False, left=False) @ basis
@@ -84,5 +85,5 @@ def _measures(parts: Tensor) -> list[Tensor]:
 
 def _by_hue(colours: Tensor) -> Tensor:
     """How far colours `(batch, 3, ...)` lean towards each hue."""
-    angles = 2 * math.pi * (torch.arange(len(HUES))[:, None] / len(HUES) - torch.arange(3) / 3)
+    angles = 2 * math.pi * (torch.arange(len(HUES)).float()[:, None] / len(HUES) - torch.arange(3).float() / 3)
     return torch.einsum("hc,bc...->bh...", sent_like(angles.cos() * (2 / 3) ** 0.5, colours), colours)

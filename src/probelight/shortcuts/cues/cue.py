@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from probelight.core.layout import Layout
@@ -85,11 +86,17 @@ class SampleForm:
         samples = self.layout.channels_first(inputs).float()
         return samples[:, None] if self.channels_are_rows else samples
 
-    def given(self, samples: Tensor, like: Tensor) -> Tensor:
+    def given(self, samples: Tensor, originals: Tensor) -> Tensor:
+        """Changed samples in the form of their originals. A value that did not change keeps all its digits."""
         if self.layout.kind == "text":
             return samples[:, 0]
         inputs = self.layout.like_input(samples[:, 0] if self.channels_are_rows else samples)
-        return (inputs if like.is_floating_point() else inputs.round()).to(like.dtype).contiguous()
+        is_kept = inputs == originals.float()
+        if self.layout.kind != "table":  # there NaN means missing, and here that it has spread from one value
+            is_kept |= inputs.isnan()
+        if not originals.is_floating_point():
+            inputs = inputs.round().clamp(torch.iinfo(originals.dtype).min, torch.iinfo(originals.dtype).max)
+        return originals.where(is_kept, inputs.to(originals.dtype))
 
 
 @dataclass(frozen=True)

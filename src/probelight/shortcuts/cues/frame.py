@@ -55,7 +55,7 @@ class Frame(Cue):
         )
         differs = ((own_spread < spread / 3) | ((own - mean).abs() > spread)).any(0).float()
         differs = F.max_pool2d(differs.reshape(-1, *samples.shape[-2:]), 3, 1, 1).view(samples.shape[2:]).cpu() > 0
-        rows, columns = ((torch.arange(side) + 0.5) / side for side in samples.shape[-2:])
+        rows, columns = ((torch.arange(side).float() + 0.5) / side for side in samples.shape[-2:])
         depth = torch.minimum(rows.minimum(1 - rows)[:, None], columns.minimum(1 - columns))
         return FixedPlace((depth < LEAST_SWAPPED) | (differs & (depth < MOST_SWAPPED)))
 

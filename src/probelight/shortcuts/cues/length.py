@@ -23,6 +23,7 @@ class Length(Cue):
 def live_range(samples: Tensor) -> tuple[Tensor, Tensor]:
     """Where each sample starts and stops on the last axis. Padding is a run of equal steps at either end."""
     changes = (samples[..., 1:] != samples[..., :-1]).flatten(1, -2).any(1).int()
+    changes = changes if changes.shape[1] else changes.new_ones(len(changes), 1)
     before, after = (runs + (runs > 0) for runs in (changes.argmax(1), changes.flip(1).argmax(1)))
     return before.clamp(max=samples.shape[-1] - 1), (samples.shape[-1] - after).maximum(before + 1)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from probelight.core.layout import Shape
 from probelight.core.rows import sent, sent_like, spaced
@@ -26,19 +27,23 @@ class MovingMark:
 
     template: Template
     factor: int
+    grid: Shape  # of the samples that it was found in
     most_distance: float
     offset: Shape  # from a match to the corner of the whole mark
     size: Shape
 
     def __call__(self, recipients: Tensor, donors: Tensor) -> Tensor:
         (_, own), (has_mark, given) = self._found_in(recipients), self._found_in(donors)
-        axis = min(range(len(self.size)), key=lambda axis: self.size[axis] / recipients.shape[axis + 2])
-        covered = torch.where(own, recipients.roll(self.size[axis], axis + 2), recipients)
+        axis = min(range(len(self.size)), key=lambda axis: self.size[axis] / self.grid[axis])
+        beside = recipients.roll(math.ceil(self.size[axis] / self.grid[axis] * recipients.shape[axis + 2]), axis + 2)
+        covered = torch.where(own, beside, recipients)
         return torch.where(given & has_mark, donors, covered)
 
     def _found_in(self, samples: Tensor) -> tuple[Tensor, Tensor]:
-        distances, corners = self.template.best_in(features_of(samples, self.factor))
-        boxes = boxes_at(corners * self.factor + corners.new_tensor(self.offset), self.size, samples.shape[2:])
+        resized = samples if samples.shape[2:] == self.grid else F.interpolate(samples, self.grid, mode="area")
+        distances, corners = self.template.best_in(features_of(resized, self.factor))
+        boxes = boxes_at(corners * self.factor + corners.new_tensor(self.offset), self.size, self.grid)
+        boxes = F.interpolate(boxes.float(), samples.shape[2:], mode="nearest-exact") > 0
         return (distances <= self.most_distance).view(-1, *[1] * (samples.ndim - 1)), boxes
 
 
@@ -48,6 +53,7 @@ class Mark(Cue):
 
     template: Template
     factor: int
+    in_time_only: bool  # the first axis is a signal's channels, which a place does not name
 
     name = "patch"
     limit = 0.42
@@ -83,13 +89,13 @@ class Mark(Cue):
         stays = (near.float().mean(0) >= IN_ONE_PLACE) & has_room
         if not stays.any():
             faintest = -float(self.signs(samples[sides.carriers[-1:]])[0].values)
-            return MovingMark(self.template, self.factor, 1.1 * faintest + 1e-5, offset, size)
+            return MovingMark(self.template, self.factor, samples.shape[2:], 1.1 * faintest + 1e-5, offset, size)
         boxes = boxes_at(corners[near[:, stays].all(1)] * self.factor + torch.tensor(offset), size, samples.shape[2:])
         return FixedPlace(boxes.float().mean((0, 1)) > 0.1)
 
     def describe(self, swap: Swap, sides: Sides) -> Description:
         if isinstance(swap, FixedPlace):
-            places = swap.mask.nonzero()
+            places = swap.mask.nonzero()[:, int(self.in_time_only) :]
             return described_box(tuple(map(slice, places.amin(0).tolist(), (places.amax(0) + 1).tolist())))
         return super().describe(swap, sides)
 
@@ -123,6 +129,6 @@ class Stamping:
     def __call__(self, recipients: Tensor, donors: Tensor) -> Tensor:
         size, grid = self.patches.shape[2:], recipients.shape[2:]
         room = (torch.tensor(grid) - torch.tensor(size) + 1).clamp(min=1)
-        corners = sent((torch.rand(len(recipients), len(grid)) * room).long(), recipients.device)
+        corners = sent((torch.rand(len(recipients), len(grid), dtype=torch.float32) * room).long(), recipients.device)
         patches = sent_like(self.patches[torch.randint(len(self.patches), (len(recipients),))], recipients)
         return torch.where(boxes_at(corners, size, grid), cut_out(patches, -corners, grid), recipients)

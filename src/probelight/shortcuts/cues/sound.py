@@ -45,7 +45,10 @@ class Level(Cue):
     def signs(self, samples: Tensor) -> list[Sign]:
         levels = samples.where(is_live(samples), torch.nan)
         ends = torch.stack([_quantile(levels, share).mean((1, 2)) for share in (FLOOR, LOUD)], 2)
-        return [Sign(["a low level"], -ends.mean(2), -ends), Sign(["a high level"], ends.mean(2), ends)]
+        return [
+            Sign(["low values throughout"], -ends.mean(2), -ends),
+            Sign(["high values throughout"], ends.mean(2), ends),
+        ]
 
     def swap_for(self, samples: Tensor, sides: Sides) -> Swap:
         return swap_levels
@@ -73,11 +76,19 @@ class Floor(Cue):
         floors = [_quantile(levels.where(third == part, torch.nan), FLOOR) for part in range(3)]
         parts, whole = torch.cat(floors, 3).mean(1), _quantile(levels, FLOOR).mean(1)
         rows = levels.shape[2]
-        at = [f"{row / (2 * rows - 2):.3g} cycles a step" if self.of_waveforms else f"row {row}" for row in range(rows)]
+        floor, tones = (
+            "a raised noise floor",
+            [f"a steady tone at {row / (2 * rows - 2):.3g} cycles a step" for row in range(rows)],
+        )
+        if not self.of_waveforms:  # the picture may be no spectrogram
+            floor, tones = (
+                "a raised floor, as from noise",
+                [f"a line, as from a tone, in row {row}" for row in range(rows)],
+            )
         loud = _quantile(levels, LOUD).amax(2).mean(1)  # against which a gain raises nothing
         return [
-            Sign(["a raised noise floor"], whole.mean(1) - loud, (parts.mean(1) - loud)[:, None]),
-            Sign([f"a steady tone at {place}" for place in at], _peaks(whole)[..., 0], _peaks(parts), usual=0.5),
+            Sign([floor], whole.mean(1) - loud, (parts.mean(1) - loud)[:, None]),
+            Sign(tones, _peaks(whole)[..., 0], _peaks(parts), usual=0.5),
         ]
 
     def swap_for(self, samples: Tensor, sides: Sides) -> Swap:
@@ -101,7 +112,7 @@ class Floor(Cue):
 def _top_of_floor(levels: Tensor) -> Tensor:
     """Noise rises this high. Its spread is taken from the quiet half of the time."""
     low, middle = _quantile(levels, FLOOR), _quantile(levels, CEILING)
-    return low + 3.2 * (middle - low).nanmedian(2, keepdim=True).values
+    return low + 3.2 * _quantile((middle - low).mT, 0.5)
 
 
 def _peaks(floors: Tensor) -> Tensor:
@@ -123,7 +134,9 @@ def _offset_and_size(samples: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _window(samples: Tensor) -> Tensor:
-    return torch.hann_window(min(2 ** (samples.shape[-1] // 8).bit_length() // 2, 256), device=samples.device)
+    return torch.hann_window(
+        min(2 ** (samples.shape[-1] // 8).bit_length() // 2, 256), dtype=samples.dtype, device=samples.device
+    )
 
 
 def _spectra(samples: Tensor) -> Tensor:

@@ -18,14 +18,13 @@ class Texture(Cue):
     """All signs are ratios between bands of detail, so the contrast does not change them."""
 
     levels: Levels
-    on_blank: bool  # where objects stand on a blank background, their outlines would pass for blocks
 
     name = "texture"
     limit = 0.45
 
     def signs(self, samples: Tensor) -> list[Sign]:
         grey = self.levels.natural(samples).mean(1, keepdim=True)
-        signs = [] if self.on_blank else _blocks(interior(grey))
+        signs = self._blocks(interior(grey))
         smooth = smoothed(grey)
         detail = _size(grey - smooth)
         for _ in range(OCTAVES):
@@ -50,6 +49,19 @@ class Texture(Cue):
 
     def swap_for(self, samples: Tensor, sides: Sides) -> Swap:
         return swap_textures
+
+    def _blocks(self, grey: Tensor) -> list[Sign]:
+        return _blocks(grey)
+
+
+class TextureOnBlank(Texture):
+    """Where objects stand on a blank background, all detail is their own, and their outlines would pass for blocks."""
+
+    limit = 0.75
+    everywhere = 0.9
+
+    def _blocks(self, grey: Tensor) -> list[Sign]:
+        return []
 
 
 def swap_textures(recipients: Tensor, donors: Tensor) -> Tensor:
