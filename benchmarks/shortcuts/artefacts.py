@@ -48,7 +48,7 @@ def moving_caption(style):
     return caption(style, moves=True)
 
 
-def watermark(style):
+def faint_caption(style):
     return caption(style, moves=True, opacity=style.uniform(0.5, 0.7))
 
 
@@ -143,7 +143,7 @@ def border(style):
 TUNED = {
     "caption": (caption, {"region"}),
     "moving caption": (moving_caption, {"patch"}),
-    "watermark": (watermark, {"patch"}),
+    "faint caption": (faint_caption, {"patch"}),
     "time stamp": (time_stamp, {"region"}),
     "sticker": (sticker, {"region"}),
     "moving sticker": (moving_sticker, {"patch"}),

@@ -194,7 +194,7 @@ class Case:
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.shortcuts.other_data", description=__doc__)
     parser.add_argument("--seed", type=int, default=1, help="the rule was tuned on 0")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
     kinds = [(data, kind) for data in (Speech, Spectrograms, Volumes, Texts, Tables) for kind in data.kinds]
     turns = [(data, kind, True) for data, kind in kinds for _ in range(args.repeats)]

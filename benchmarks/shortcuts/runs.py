@@ -7,7 +7,7 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -55,6 +55,7 @@ class Setup:
     validations: int
     shortcuts: list = field(default_factory=list)
     cure: bool = False
+    fair: torch.Tensor | None = None  # the training inputs with the artefact on half of every class
 
 
 class Learner(Classifier):
@@ -102,6 +103,9 @@ def judged(case):
         if setup.cure and relies and named:
             cured = trained(setup, remedy=named.remedy())[0]
             row["cured"] = float(shortcut.accuracies(cured, shortcut.reversed, setup.val[1]).mean())
+            if setup.fair is not None:
+                best = trained(replace(setup, train=(setup.fair, setup.train[1])))[0]
+                row["fair"] = float(shortcut.accuracies(best, shortcut.reversed, setup.val[1]).mean())
         result["planted"].append(row)
     result["strays"] = sum(not any(one.is_named_by(x) for one in setup.shortcuts) for x in detector.findings)
     return result
@@ -114,18 +118,27 @@ def measure(cases):
         for result in pool.map(judged, cases):
             print(result, flush=True)
             groups.setdefault(result["case"].group, []).append(result)
-    header = ["Runs", "Shortcuts relied on", "Alerted", "Named rightly", "Runs with another finding", "Against, cured"]
+    header = [
+        "Runs",
+        "Shortcuts relied on",
+        "Alerted",
+        "Named rightly",
+        "Runs with another finding",
+        "Against, cured, fair",
+    ]
     print_table(["", *header], ([group, *_rates(results)] for group, results in sorted(groups.items())))
 
 
 def _rates(results):
     relied = [(row, result) for result in results for row in result["planted"] if row["relies"]]
-    cured = [[row[key] for row, _ in relied if "cured" in row] for key in ("against", "cured")]
+    cured = [row for row, _ in relied if "cured" in row]
+    keys = [key for key in ("against", "cured", "fair") if cured and key in cured[0]]
+    medians = ", ".join(f"{statistics.median(row[key] for row in cured):.2f}" for key in keys)
     return [
         sum(result["tested"] or bool(result["planted"]) for result in results),  # a clean run must be able to alarm
         len(relied),
         sum(bool(result["findings"]) for _, result in relied),
         sum(row["named"] for row, _ in relied),
         sum(result["strays"] > 0 for result in results),
-        f"{' to '.join(f'{statistics.median(x):.2f}' for x in cured)} ({len(cured[0])})" if cured[0] else "",
+        medians and f"{medians} ({len(cured)})",
     ]

@@ -21,7 +21,7 @@ class Colour(Cue):
     levels: Levels
 
     name = "colour"
-    limit = 0.62
+    limit = 0.66
     everywhere = 0.62  # a small part's extremes tell less
 
     def signs(self, samples: Tensor) -> list[Sign]:

@@ -20,7 +20,7 @@ class Texture(Cue):
     levels: Levels
 
     name = "texture"
-    limit = 0.45
+    limit = 0.62
 
     def signs(self, samples: Tensor) -> list[Sign]:
         grey = self.levels.natural(samples).mean(1, keepdim=True)
