@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from probelight import Explainer, ProbelightError, explain
-from probelight.execution import plan
+from probelight.inspection import explained
 from probelight.metrics import Deletion
 from tests.support.training import Model, gradient, small_cnn
 
@@ -17,8 +17,8 @@ IMAGES = torch.rand(5, 3, 12, 10, generator=torch.Generator().manual_seed(0))
 
 @pytest.fixture
 def traces(monkeypatch):
-    made, trace = [], plan.trace
-    monkeypatch.setattr(plan, "trace", lambda *args: made.append(1) or trace(*args))
+    made, trace = [], explained.trace
+    monkeypatch.setattr(explained, "trace", lambda *args: made.append(1) or trace(*args))
     return made
 
 

@@ -8,6 +8,7 @@ from lightly.models.modules import SimCLRProjectionHead
 from lightly.transforms import SimCLRTransform
 from lightly.utils.benchmarking import BenchmarkModule, FinetuneClassifier, LinearClassifier
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, StackDataset
 from torchvision.datasets import FakeData
 from torchvision.transforms import ToTensor
@@ -52,9 +53,18 @@ def validated_by_neighbours():
     return Benchmark(plain), photos(SimCLRTransform(32)), plain
 
 
-@pytest.mark.parametrize("simclr", [validated_by_its_loss, validated_by_neighbours])
-def test_simclr_has_no_class_scores(simclr):
-    fit(*simclr()).assert_refuses("embedding")
+def test_simclr_explains_the_similarity_of_two_views():
+    module, train, _ = validated_by_its_loss()
+    first, second = torch.randn(2, SAMPLES, 3, 32, 32)
+    seen = fit(module, train, DataLoader([([a, b], 0, "name") for a, b in zip(first, second, strict=True)], BATCH))
+    partners = module.model(second).detach()
+    seen.assert_explains(
+        first, lambda x: F.cosine_similarity(module.model(x), partners), task="similarity", layer=r"model\.0\.\d"
+    )
+
+
+def test_simclr_that_validates_on_single_views_has_no_partner():
+    fit(*validated_by_neighbours()).assert_refuses("embedding")
 
 
 @pytest.mark.parametrize("simclr", [validated_by_its_loss, validated_by_neighbours])

@@ -81,14 +81,15 @@ def test_validation_of_one_volume_at_a_time_with_a_metric():
 @pytest.mark.parametrize("batch_size", [1, 4, BATCH])
 def test_validation_by_sliding_windows(batch_size):
     """With a batch of 4, each call of the network gets as many windows as there are samples."""
-    (mask, _), net, loss = masks(3, 24, 24, SIDE), unet(3), DiceLoss(to_onehot_y=True, softmax=True)
+    (mask, y), net, loss = masks(3, 24, 24, SIDE), unet(3), DiceLoss(to_onehot_y=True, softmax=True)
     data = scans(mask, batch_size)
 
     def infer(model, x):
         return sliding_window_inference(x, (SIDE,) * 3, 4, model)
 
     seen = fit(Tutorial(net, with_loss(loss), scored_by_dice(infer, loss)), data, data)
-    seen.assert_refuses("window|tiles|patches")
+    x = images_of(data)
+    seen.assert_explains(x, lambda x: over_region(infer(net, x), mask), task="segmentation", labels=y, layer=None)
 
 
 def test_classification():

@@ -12,6 +12,13 @@ from tests.projects.watching import BATCH, SAMPLES, assert_trained, picked, watc
 NUMBERS = ["age", "height", "weight", "pulse", "income"]
 
 
+def numbers_in(table):
+    """The last column is the town, at its embedding."""
+    assert table.shape[1] == len(NUMBERS) + 1
+    assert table[:, -1].any()
+    return table[:, :-1, 0]
+
+
 def train(config, target):
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(SAMPLES, 7)), columns=[*NUMBERS, "cost", "stay"])
     frame["town"], frame["ward"] = list("abcd") * (SAMPLES // 4), list("zxy") * (SAMPLES // 3)
@@ -41,11 +48,15 @@ def train(config, target):
 )
 def test_classification(kind, options):
     seen, x, y, logits = train(kind(task="classification", **options), ["ward"])
-    seen.assert_explains(x, lambda x: picked(logits(x), y), task="multiclass", labels=y, layer=None, kind="table")
+    seen.assert_explains(
+        x, lambda x: picked(logits(x), y), task="multiclass", labels=y, layer=None, kind="table", part=numbers_in
+    )
 
 
 @pytest.mark.parametrize("ranges", [None, [(-3.0, 3.0)] * 2], ids=["unbounded", "squashed into a range"])
 def test_regression_of_two_columns(ranges):
     config = CategoryEmbeddingModelConfig(task="regression", layers="16-8", target_range=ranges)
     seen, x, y, values = train(config, ["cost", "stay"])
-    seen.assert_explains(x, lambda x: values(x)[:, 0], task="regression", labels=y, layer=None, kind="table")
+    seen.assert_explains(
+        x, lambda x: values(x)[:, 0], task="regression", labels=y, layer=None, kind="table", part=numbers_in
+    )

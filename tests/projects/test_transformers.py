@@ -1,5 +1,6 @@
 """Hugging Face's models with random weights. They get the labels, and compute the loss inside."""
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -25,8 +26,8 @@ def bert(kind, **options):
     return kind(hf.BertConfig(vocab_size=WORDS, **SMALL, **options))
 
 
-def check_text(model, given, pick, **expected):
-    text = texts()
+def check_text(model, given, pick, text=None, **expected):
+    text = text or texts()
     seen = train(model, labels=given, **text)
     vectors = model.get_input_embeddings()(text["input_ids"])
 
@@ -58,25 +59,38 @@ def test_text_with_several_labels():
 def test_token_classification():
     text = texts()
     tags = torch.randint(4, (SAMPLES, LENGTH)).masked_fill(text["attention_mask"] == 0, -100)
-    train(bert(hf.BertForTokenClassification, num_labels=4), labels=tags, **text).assert_refuses("token|class scores")
+    tags[:, :3] = torch.tensor([-100, 0, 2])
+    model, y = bert(hf.BertForTokenClassification, num_labels=4), tags[:, 2]
+    check_text(model, tags, lambda logits: logits[:, 2, 2], text, task="tagging", labels=y)
 
 
 def test_a_causal_language_model():
     config = hf.GPT2Config(vocab_size=WORDS, n_embd=16, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1)
     text = texts()
-    train(hf.GPT2LMHeadModel(config), labels=text["input_ids"], **text).assert_refuses("token|class scores")
+    rows, last, ids = range(SAMPLES), text["attention_mask"].sum(1) - 1, text["input_ids"]
+    token = ids[rows, last]
+    check_text(hf.GPT2LMHeadModel(config), ids, lambda x: x[rows, last - 1, token], text, task="language", labels=token)
+
+
+def test_a_lora_fine_tune():
+    config = hf.GPT2Config(vocab_size=WORDS, n_embd=16, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2, fan_in_fan_out=True, init_lora_weights=False)
+    model, text = peft.get_peft_model(hf.GPT2LMHeadModel(config), lora), texts()
+    rows, last, ids = range(SAMPLES), text["attention_mask"].sum(1) - 1, text["input_ids"]
+    token = ids[rows, last]
+    check_text(model, ids, lambda x: x[rows, last - 1, token], text, task="language", labels=token)
 
 
 def test_question_answering():
-    """Its classes are the places in the text. The first loss is that of the answer's start."""
     model, text, start = bert(hf.BertForQuestionAnswering), texts(), torch.arange(SAMPLES) % 4
     seen = train(model, start_positions=start, end_positions=start + 2, **text)
 
     def scores(vectors):
-        return picked(model(inputs_embeds=vectors, attention_mask=text["attention_mask"]).start_logits, start)
+        output = model(inputs_embeds=vectors, attention_mask=text["attention_mask"])
+        return picked(output.start_logits, start) + picked(output.end_logits, start + 2)
 
     vectors = model.get_input_embeddings()(text["input_ids"])
-    seen.assert_explains(vectors, scores, task="multiclass", labels=start, layer=None)
+    seen.assert_explains(vectors, scores, task="question", labels=start, layer=None)
 
 
 def test_image_classification():

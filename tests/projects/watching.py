@@ -4,7 +4,7 @@ import logging
 import re
 import warnings
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
@@ -52,8 +52,11 @@ class Seen:
     warned: list[str] = field(default_factory=list)
     told: list[str] = field(default_factory=list)
 
-    def assert_explains(self, inputs, scores, *, task, layer, labels=None, kind=None):
-        """`scores(inputs)` has a number for each validation sample. `layer` is a pattern, or None for no Grad-CAM."""
+    def assert_explains(self, inputs, scores, *, task, layer, labels=None, kind=None, part=lambda x: x):
+        """`scores(inputs)` has a number for each validation sample. `layer` is a pattern, or None for no Grad-CAM.
+
+        `part` picks the values for `inputs`, where the map covers more.
+        """
         assert self.warned == []
         maps = self.monitor.latest
         assert {"saliency", "shap"} <= maps.keys()
@@ -64,7 +67,7 @@ class Seen:
 
         inputs = inputs.detach().clone().requires_grad_()
         (expected,) = torch.autograd.grad(scores(inputs).sum(), inputs)
-        saliency = maps["saliency"]
+        saliency = replace(maps["saliency"], values=part(maps["saliency"].values))
         assert saliency.values.shape == (PROBE, *expected.shape[1:])
         rows = saliency.index
         if rows is None:  # the samples came from the loader's stream

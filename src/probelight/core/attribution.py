@@ -54,6 +54,8 @@ class Attribution(Rows):
     is_gradient: bool = False
     """Whether `values` are slopes, as for saliency, and not contributions to the score."""
     settings: Settings | None = None
+    others: "dict[str, Attribution]" = field(default_factory=dict, repr=False)
+    """For a method's own use: its maps of the other inputs. Results hold them under keys such as "shap/meta"."""
 
     @classmethod
     def of_evidence(cls, evidence: Tensor, signed: bool) -> Self:

@@ -23,7 +23,7 @@ CHOICES = {
     "kind": get_args(Kind),
 }
 # These stand where a method's name does in the logged keys.
-RESERVED_NAMES = set("overview seconds shortcut representation test about samples deletion insertion".split())
+RESERVED_NAMES = set("overview seconds shortcut representation test about samples deletion insertion inputs".split())
 
 
 @dataclass

@@ -18,6 +18,7 @@ class Layout:
 
     kind: Kind
     channel_axis: int | None  # counting the batch axis; None where the input has no channels
+    frequency_axis: int | None = None  # counting the batch axis, where the input is known to be a spectrogram
 
     def channels_first(self, tensor: Tensor) -> Tensor:
         """An input-shaped tensor as `(batch, channels, *grid)`."""

@@ -21,3 +21,6 @@ class Outcome(Rows):
     region: Tensor | None = None  # the pixels, or the box, that the score is about
     loss: Tensor | None = None  # cross-entropy, or a regression's absolute error
     probability: Tensor | None = None  # of the target
+    span: Tensor | None = None  # the first and last of a text's tokens that the score is about
+    series: Tensor | None = None  # a forecast, and then the truth if that is known
+    variables: Tensor | None = None  # how many are forecast

@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 from probelight.core import trees
 from probelight.core.batch import Batch, plain
 from probelight.core.messages import ProbelightError
+from probelight.inspection.inputs import refuse_graphs
 from probelight.isolation.patches import as_loader_worker
 
 
@@ -46,6 +47,7 @@ class Reader:
         vars(private).update(pin_memory=False, persistent_workers=False, prefetch_factor=None, _iterator=None)
         tree = trees.map_tensors(next(iter(private)), lambda tensor: plain(tensor).detach())
         self.progress()
+        refuse_graphs(tree)
         batch, in_order = Batch.of(tree, len(indices)), collate.in_order
         if not batch.fields:
             batch, in_order = Batch.of(tree), False

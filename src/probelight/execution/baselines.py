@@ -40,7 +40,7 @@ def as_inputs(passes: Passes, given: Tensor, option: str) -> Tensor:
 def serves_all(passes: Passes) -> bool:
     """Whether one pass over a baseline serves all samples, because the output depends on the explained input alone."""
     call, plan = passes.call, passes.plan
-    alone = list(call.arguments.fields) == [plan.feed.path] and passes.mask is None
+    alone = list(call.arguments.fields) == [plan.feed.path] and passes.mask is None and not plan.sides
     return alone and call.parameter_names is not None and not callable(plan.objective.target)
 
 

@@ -3,18 +3,21 @@
 import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from probelight.core.attribution import Attribution
 from probelight.core.messages import Messages
 from probelight.core.outcome import Outcome
 from probelight.core.rows import indices, select, widened
 from probelight.execution.assumptions import Assumptions
 from probelight.execution.chunks import Chunker
 from probelight.execution.heatmaps import Heatmaps
+from probelight.execution.joint import JointRunner
 from probelight.execution.plan import Needs, Plan
 from probelight.execution.runner import Runner
 from probelight.execution.shared import SharedPass, run_shared_pass
@@ -82,9 +85,10 @@ class Passes:
     def shared(self) -> SharedPass:
         """The shared pass, which is made on first use."""
         if self._shared is None:
+            own = self.joint() if self.plan.sides and any(needs.input_gradient for needs in self._needs) else self
             with without_tf32():
                 parts = [
-                    run_shared_pass(self.runner, self._needs, self.inputs[rows], partial(self._read, rows))
+                    run_shared_pass(own.runner, self._needs, own.inputs[rows], partial(own._read, rows))
                     for rows, _ in self.blocks()
                 ]
             self._shared = SharedPass.concatenate(parts)
@@ -122,6 +126,19 @@ class Passes:
         other = self._for(samples, Runner(self.call.take(samples), self.plan, inputs.to(self.inputs.dtype)))
         other._needs, other._outcome, other._shared = [needs], self.shared.outcome.take(samples), None
         return other.begin()
+
+    def joint(self) -> "Passes":
+        """The same passes, with all the inputs as one flat tensor."""
+        return self._for(list(range(len(self))), JointRunner(self.runner))
+
+    def of_sides(self, values: dict[str, Tensor], signed: bool = True) -> dict[str, Attribution]:
+        """The attributions of the other inputs, from their values."""
+        found = {}
+        for side in self.plan.sides if values else ():
+            heatmaps = Heatmaps(side.layout, side.layout.grid(values[side.name]), side.feed.mask(self.call))
+            own = heatmaps.signed(values[side.name]) if signed else heatmaps.unsigned(values[side.name])
+            found[side.name] = replace(heatmaps.completed(own, self.shared.outcome), input=side.name)
+        return found
 
     def through(self, runner: Runner, samples: list[int], memory: float) -> "Passes":
         """The passes of `samples` by another runner, which takes this share of a whole pass's memory."""

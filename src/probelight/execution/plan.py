@@ -1,6 +1,7 @@
 """Tracing a model once, and the plan for its passes that follows."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,17 +16,19 @@ from probelight.core.messages import Messages, NotApplicableError
 from probelight.execution.chunks import footprint
 from probelight.inspection import names
 from probelight.inspection.call import Call
+from probelight.inspection.explained import Explained, Side, one_argument
 from probelight.inspection.graph import is_linear, node_of, upstream
-from probelight.inspection.inputs import Feed, Tokens, choose_feed
+from probelight.inspection.inputs import Feed
 from probelight.inspection.layers.choice import Layer, LayerFinder
-from probelight.inspection.layout import find_layout
-from probelight.inspection.trace import TRACED, trace
+from probelight.inspection.trace import TRACED
 from probelight.objectives.choice import find_objective
 from probelight.objectives.objective import Objective
 from probelight.objectives.task import Task
 
 INPUT_COPIES = 8  # in a sampled pass: its point, its direction, the copy that is fed, the gradient and their products
 DEEP = 12  # nonlinear operations
+
+Inputs = Callable[[Call, Config, Messages], Explained]
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Plan:
     weight_bytes: int
     deep: bool  # far from linear, so that a sampled map has more noise than coarse arithmetic adds
     head: str  # the last module with weights that the input goes through
+    sides: tuple[Side, ...] = ()
     trains_in_bfloat16: bool = False
 
 
@@ -60,14 +64,11 @@ class Needs:
 class TracedModel:
     """A model that has been traced once. It answers the methods' questions about it."""
 
-    def __init__(self, call: Call, config: Config, messages: Messages) -> None:
-        feed = choose_feed(call, config.input)
-        self.module, self.call = call.module, call
-        self.trace = traced = trace(call, feed)
-        # A transformer reads a table's columns as it does a signal's steps, so there the name decides.
-        is_table = traced.input.ndim == 2 and any(map(names.is_table, call.names_of(feed.path)))
-        layout = find_layout(traced, isinstance(feed, Tokens), config.kind or ("table" if is_table else None), messages)
-        objective = find_objective(call, feed.path, layout, traced, config, messages)
+    def __init__(self, call: Call, config: Config, messages: Messages, inputs: Inputs = one_argument) -> None:
+        explained = inputs(call, config, messages)
+        feed, traced, layout = explained.feed, explained.trace, explained.layout
+        self.module, self.call, self.trace = call.module, call, traced
+        objective = find_objective(call, feed, layout, traced, config, messages)
         channels_last = traced.memory_format == torch.channels_last and layout.channel_axis == 1
         affine_norms = traced.input.is_cpu and any(op.name == "batch_norm" for op in traced.recorder.operations)
         tensors = [*traced.recorder.bytes, *[traced.input.nbytes] * INPUT_COPIES]
@@ -87,6 +88,7 @@ class TracedModel:
             weight_bytes,
             deep,
             head,
+            explained.sides,
         )
 
         pair = [0] * TRACED
@@ -94,8 +96,9 @@ class TracedModel:
         outcome = objective.read(traced.output, traced.squashes, call, pair, positions)
         self.score: Tensor = objective.score(traced.output, traced.squashes, call, pair, outcome)
 
-        name = call.names_of(feed.path)[0] or "the batch"
-        messages.inform(f"explaining {objective.describe()}; input: {name} ({layout.kind}).")
+        kind = layout.kind if layout.frequency_axis is None else "as the model's spectrogram of it"
+        beside = "".join(f", and {side.name} ({side.layout.kind})" for side in explained.sides)
+        messages.inform(f"explaining {objective.describe()}; input: {feed.name(call) or 'the batch'} ({kind}){beside}.")
         if traced.recorder.mixes_samples:
             messages.warn(
                 "a BatchNorm uses the batch's statistics in eval mode, so each map also depends on the other samples "

@@ -13,10 +13,13 @@ from probelight.core.rows import widened
 from probelight.execution.norms import AffineNorms
 from probelight.execution.plan import Plan
 from probelight.inspection.call import Call
+from probelight.inspection.inputs import Feed
 from probelight.inspection.operations import ScoreKeeper, Squash
 
 # Gradients in float16 underflow to zero. Scaling the score by a power of two prevents that and is exact.
 HALF_PRECISION_SCALE = 256.0
+
+Beside = Sequence[tuple[Feed, Tensor]]  # versions of the other inputs
 
 
 class Runner:
@@ -32,13 +35,15 @@ class Runner:
     def mask_on_host(self) -> Tensor | None:
         return None if self.mask is None else self.mask.cpu()
 
-    def forward(self, inputs: Tensor, samples: list[int]) -> tuple[Any, list[Squash]]:
+    def forward(self, inputs: Tensor, samples: list[int], beside: Beside = ()) -> tuple[Any, list[Squash]]:
         """The output, and the softmaxes and sigmoids on the way. Each input is a version of its sample in `samples`."""
         order = (
             torch.channels_last if self.plan.channels_last and self._is_large(len(inputs)) else torch.contiguous_format
         )
         fed = inputs.to(self.inputs.dtype, copy=True, memory_format=order)  # the model may edit its input in place
         call = replace(self.call, arguments=self._others.take(samples))
+        for feed, other in beside:
+            call = feed.beside(call, other)
         with ScoreKeeper(self.plan.ignore_detach) as keeper:
             return self.plan.feed.run(call, fed), keeper.squashes
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from probelight.core.outcome import Outcome
 from probelight.core.rows import Rows, widened
+from probelight.execution.joint import JointRunner
 from probelight.execution.plan import Needs
 from probelight.execution.runner import Runner
 from probelight.inspection.layers.choice import Layer
@@ -31,6 +32,7 @@ class SharedPass(Rows):
     score: Tensor
     input_gradient: Tensor | None = None
     layers: dict[Layer, LayerPass] = field(default_factory=dict)
+    side_gradients: dict[str, Tensor] = field(default_factory=dict)
 
 
 def run_shared_pass(
@@ -58,4 +60,7 @@ def run_shared_pass(
         layer: LayerPass(widened(activation.detach()), gradient).apply(layer.arrangement.feature_maps)
         for layer, activation, gradient in zip(layers, sources, gradients, strict=False)
     }
-    return SharedPass(outcome, widened(score.detach()), gradients[-1] if inputs.requires_grad else None, found)
+    gradient, sides = gradients[-1] if inputs.requires_grad else None, dict[str, Tensor]()
+    if isinstance(runner, JointRunner) and gradient is not None:
+        gradient, sides = runner.split(gradient)
+    return SharedPass(outcome, widened(score.detach()), gradient, found, sides)

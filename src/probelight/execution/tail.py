@@ -17,7 +17,7 @@ from probelight.execution.chunks import footprint
 from probelight.execution.passes import Passes
 from probelight.execution.plan import INPUT_COPIES, TracedModel
 from probelight.execution.replay import finished_by
-from probelight.execution.runner import Runner
+from probelight.execution.runner import Beside, Runner
 from probelight.inspection.layers.choice import Layer
 from probelight.inspection.operations import Squash
 from probelight.inspection.trace import TRACED
@@ -55,13 +55,18 @@ class Cut:
         both = {name: (found[0], found[1]) for name, found in outputs.items() if len(found) == 2}
         return cls(layer, both, min(tail / TRACED / traced.plan.bytes_per_sample, 1))
 
-    def passes(self, whole: Passes, baselines: Tensor) -> Iterator[tuple[Passes, Tensor]]:
+    def passes(self, whole: Passes, baselines: Tensor, moves_sides: bool) -> Iterator[tuple[Passes, Tensor]]:
         """Yields passes whose inputs are the layer's activations, and the activations of the baselines.
 
         Those serve all samples, unless another input joins before the layer. Then each sample comes by itself.
         """
         own = self._in_chunks(whole, whole.inputs, list(range(len(whole))))
-        for samples in self._sharing(whole, baselines[:1]):
+        groups = self._sharing(whole, baselines[:1])
+        if len(groups) > 1 and moves_sides:
+            raise NotApplicableError(
+                f"Another input joins before {self.layer.name}, and has no values of its own there."
+            )
+        for samples in groups:
             starts = self._in_chunks(whole, baselines, samples[:1] * len(baselines))
             yield self._checked(whole, samples, select(own, samples), baselines[:1]), widened(starts)
 
@@ -108,7 +113,7 @@ class TailRunner(Runner):
         super().__init__(whole.call, whole.plan, activations)
         self._whole, self._layer, self._blanks, self._stand_in = whole, layer, blanks, stand_in
 
-    def forward(self, inputs: Tensor, samples: list[int]) -> tuple[Any, list[Squash]]:
+    def forward(self, inputs: Tensor, samples: list[int], beside: Beside = ()) -> tuple[Any, list[Squash]]:
         def swap(output: Tensor) -> Tensor:  # a copy, in the order that the model has its own in memory
             return torch.empty_like(output).copy_(self._layer.arrangement.as_output(inputs))
 
@@ -117,7 +122,7 @@ class TailRunner(Runner):
                 skip = partial(_returning, blank(len(inputs)))
                 undo.enter_context(replaced(self.call.module.get_submodule(name), "forward", skip))
             undo.enter_context(self._layer.edited(self.call.module, swap))
-            return self._whole.forward(self._stand_in.expand(len(inputs), *self._stand_in.shape[1:]), samples)
+            return self._whole.forward(self._stand_in.expand(len(inputs), *self._stand_in.shape[1:]), samples, beside)
 
 
 def _returning(output: Any, /, *_: Any, **__: Any) -> Any:

@@ -17,7 +17,7 @@ from probelight.core.rows import select, sent
 from probelight.core.trees import Path
 from probelight.inspection import names
 
-Family = Literal["classes", "binary", "values", "unknown", "embeddings"]
+Family = Literal["classes", "binary", "values", "unknown", "embeddings", "similarity"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Supervision:
     classes: int | None  # how many the loss sees
     targets: frozenset[Path]  # the arguments that are a loss's target, or that the model does not read
     knows_labels: bool  # the call's `labels` are the only ones, also where there are none
+    partner: Path | None = None  # the batch's field with each sample's partner. The call's `labels` are its embedding.
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Which input is explained, and how a changed version of it gets into the model."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from probelight.core import trees
 from probelight.core.batch import Batch, is_image_list
+from probelight.core.layout import Layout
 from probelight.core.messages import NotApplicableError, ProbelightError, unknown
 from probelight.core.trees import Path
 from probelight.inspection import names
@@ -22,6 +23,22 @@ class Feed:
 
     path: Path
 
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """All the arguments that it is made of."""
+        return (self.path,)
+
+    def name(self, call: Call) -> str:
+        return str(call.names_of(self.path)[0])
+
+    def layout(self) -> Layout | None:
+        """Its layout, unless a trace must show that."""
+        return None
+
+    def column_names(self, given: Sequence[str] | None) -> Sequence[str] | None:
+        """The names of a table's columns, from the user's."""
+        return given
+
     def given(self, call: Call) -> Any:
         """The input as the model gets it."""
         return call.arguments.fields[self.path]
@@ -33,6 +50,11 @@ class Feed:
     def others(self, call: Call) -> Batch:
         """The arguments without this input, which `run` replaces, so that no chunk need copy it."""
         return call.arguments.replace(self.path, torch.empty(call.size, 0))
+
+    def beside(self, call: Call, explained: Tensor) -> Call:
+        """The call with this input replaced, for another feed to run."""
+        size = len(explained)
+        return replace(call, function=lambda tree: self.run(replace(call, arguments=Batch.of(tree, size)), explained))
 
     def convert(self, call: Call, given: Tensor) -> Tensor:
         """Brings a tensor in the user's form, such as a baseline, into the form that is explained."""
@@ -77,10 +99,16 @@ class Pixels(Feed):
 
 @dataclass(frozen=True)
 class Tokens(Feed):
-    """Token ids, explained at the output of their embedding."""
+    """Token ids, explained at the output of their embedding. A sample's several texts, such as choices, are one."""
 
     embedding: str
     time_major: bool  # the model transposes the ids before it embeds them
+
+    def layout(self) -> Layout:
+        return Layout("text", 2)
+
+    def given(self, call: Call) -> Any:
+        return super().given(call).flatten(1)
 
     def others(self, call: Call) -> Batch:
         return call.arguments
@@ -93,7 +121,8 @@ class Tokens(Feed):
         return vectors.detach()  # a hook may ask for their gradient, as under gradient checkpointing
 
     def run(self, call: Call, explained: Tensor) -> Any:
-        ids = self.given(call)
+        ids = super().given(call).flatten(0, -2)
+        explained = explained.reshape(*ids.shape, -1)
 
         def swap(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
             if args and _is_ids(args[0], ids.T if self.time_major else ids):
@@ -104,17 +133,18 @@ class Tokens(Feed):
             return call.function(call.arguments.tree)
 
     def mask(self, call: Call) -> Tensor | None:
-        ids = self.given(call)
+        ids = super().given(call)
         for batch in (call.arguments, call.batch):
             for path, tensor in batch.tensors.items():
                 if path[-1:] == (names.PADDING_MASK,) and tensor.shape == ids.shape:
-                    return tensor.bool()
+                    return tensor.bool().flatten(1)
         padding: Any = call.module.get_submodule(self.embedding).padding_idx
-        return None if padding is None else torch.ne(ids, padding)
+        return None if padding is None else torch.ne(ids, padding).flatten(1)
 
 
 def choose_feed(call: Call, wanted: Hashable | None) -> Feed:
     """Chooses the input named `wanted`, or else the largest floating-point one or the token ids."""
+    refuse_graphs(call.batch.tree)
     fields = {path: x for path, x in call.arguments.fields.items() if isinstance(x, Tensor) or is_image_list(x)}
     if wanted is not None:
         named = [path for path in fields if wanted in call.names_of(path)]
@@ -122,9 +152,7 @@ def choose_feed(call: Call, wanted: Hashable | None) -> Feed:
             raise unknown("input", str(wanted), [str(call.names_of(path)[0]) for path in fields])
         fields = {named[0]: fields[named[0]]}
     else:
-        targets = call.supervision.targets if call.supervision else ()
-        fields = {path: x for path, x in fields.items() if path not in targets} or fields
-        fields = {path: x for path, x in fields.items() if not _is_auxiliary(call, path)} or fields
+        fields = without_auxiliaries(call, fields)
 
     embedded: dict[Path, Tokens] | None = None
     for path in sorted(fields, key=lambda path: fields[path][0].numel(), reverse=True):
@@ -133,9 +161,14 @@ def choose_feed(call: Call, wanted: Hashable | None) -> Feed:
             return ImageList(path)
         if field.is_floating_point():
             return Feed(path)
+        if field.is_complex():
+            raise ProbelightError(
+                "The input is complex, and a map needs real numbers. Give the batch `torch.view_as_real` of it, and "
+                "turn that back with `torch.view_as_complex` in the model, or in `forward=`."
+            )
         if field.dtype == torch.uint8 or field.ndim > 3:
             return _pixel_feed(call, path)
-        embedded = _embedded_fields(call, fields) if embedded is None else embedded
+        embedded = embedded_fields(call, fields) if embedded is None else embedded
         if path in embedded:
             return next(iter(embedded.values()))
     error = ProbelightError if wanted is None else NotApplicableError
@@ -143,6 +176,21 @@ def choose_feed(call: Call, wanted: Hashable | None) -> Feed:
         "The model gets no floating-point input, and no token ids that go whole into an `nn.Embedding`. "
         "Pass `forward=`, a function (module, batch) -> output that starts from such an input, and `input=` to name it."
     )
+
+
+def refuse_graphs(batch: Any) -> None:
+    if any(names.GRAPH_EDGES in path for path in trees.tensors(batch)) or hasattr(batch, names.GRAPH_EDGES):
+        raise ProbelightError(
+            "The batch is a graph, whose nodes and edges are not a row for each sample, so it cannot be explained. "
+            "Leave the callback out, and use a tool for graphs such as `torch_geometric.explain`."
+        )
+
+
+def without_auxiliaries(call: Call, fields: dict[Path, Any]) -> dict[Path, Any]:
+    """The fields that are neither a loss's targets nor masks, unless there are no others."""
+    targets = call.supervision.targets if call.supervision else ()
+    fields = {path: x for path, x in fields.items() if path not in targets} or fields
+    return {path: x for path, x in fields.items() if not _is_auxiliary(call, path)} or fields
 
 
 def _is_auxiliary(call: Call, path: Path) -> bool:
@@ -157,10 +205,11 @@ def _is_ids(seen: Any, ids: Tensor) -> bool:
     return seen.is_set_to(ids) or bool((seen == ids).all())  # the first needs no wait for a GPU
 
 
-def _embedded_fields(call: Call, fields: dict[Path, Any]) -> dict[Path, Tokens]:
+def embedded_fields(call: Call, fields: dict[Path, Any]) -> dict[Path, Tokens]:
     """The fields that an embedding reads, the largest vocabulary first: words before token types."""
     pair = call.take([0, call.size - 1])
-    candidates = {path: ids for path, ids in pair.arguments.tensors.items() if path in fields and ids.ndim == 2}
+    tensors = pair.arguments.tensors.items()
+    candidates = {path: ids.flatten(0, -2) for path, ids in tensors if path in fields and ids.ndim in (2, 3)}
     found: list[tuple[int, Tokens]] = []
 
     def watch(name: str, embedding: nn.Embedding) -> Any:

@@ -8,10 +8,8 @@ RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 CONVOLUTIONS = {"conv1d": 1, "conv2d": 2, "conv3d": 3}
 
 
-def find_layout(trace: Trace, is_text: bool, kind: Kind | None, messages: Messages) -> Layout:
+def find_layout(trace: Trace, kind: Kind | None, messages: Messages) -> Layout:
     """The input's kind and channel axis, judged by the first operation with weights that reads it."""
-    if is_text:
-        return Layout("text", 2)
     shape = tuple(trace.input.shape)
     readers = [op for op in trace.recorder.operations if op.name in {*CONVOLUTIONS, *RECURRENT, "linear"}]
     error = ProbelightError if kind is None else ArgumentError

@@ -8,6 +8,9 @@ from collections.abc import Hashable
 
 LOGITS = "logits logit out output pred preds prediction predictions scores pred_score probs".split()
 PADDING_MASK = "attention_mask"
+GRAPH_EDGES = "edge_index"
+SPAN_LOGITS = ("start_logits", "end_logits")
+SPAN_LABELS = ("start_positions", "end_positions")
 
 # Attributes of the user's data set, model or configuration.
 CLASS_ATTRIBUTES = ("classes", "class_names", "id2label")
@@ -20,6 +23,9 @@ _LABEL = re.compile(r"(.*_)?(labels?|targets?|y|class(es)?|category|gt)(_ids?|_i
 _IDENTIFIER = re.compile(r"(.*_)?(ids?|idxs?|index|indices|uid|lengths?|lens?|weights?)", re.IGNORECASE)
 _MASK = re.compile(r"(.*[_.])?masks?", re.IGNORECASE)
 _TABLE = re.compile(r"(.*[_.])?(continuous|cont|numeric(al)?|num|tabular)", re.IGNORECASE)
+_CATEGORIES = re.compile(r"(.*[_.])?(categorical|categories|categ|cats?)", re.IGNORECASE)
+_ABOUT_TOKENS = re.compile(r"(.*[_.])?(token_type|segment|position)(_ids)?", re.IGNORECASE)
+_EMBEDDING = re.compile(r"(.*_)?embed(ding)?s?")
 _BOXES = re.compile(r"(.*_)?b?box(es)?")
 _REGION = re.compile(r"(object_|seg_|segmentation_)?masks?|b?box(es)?")
 
@@ -40,6 +46,20 @@ def is_mask(name: Hashable) -> bool:
 def is_table(name: Hashable) -> bool:
     """Whether the input is named like the numeric columns of a table."""
     return bool(_TABLE.fullmatch(str(name)))
+
+
+def is_categories(name: Hashable) -> bool:
+    """Whether the input is named like the categorical columns of a table."""
+    return bool(_CATEGORIES.fullmatch(str(name)))
+
+
+def is_about_tokens(name: Hashable) -> bool:
+    """Whether the input tells where a text's tokens stand, and is no text itself."""
+    return bool(_ABOUT_TOKENS.fullmatch(str(name)))
+
+
+def is_embedding(name: Hashable) -> bool:
+    return bool(_EMBEDDING.fullmatch(str(name)))
 
 
 def is_region(name: Hashable) -> bool:

@@ -43,6 +43,7 @@ class Readout:
     shape: Shape  # of one sample's logits
     axis: int = 1  # of the classes or variables, counting the batch axis
     may_be_logits: bool = True  # False for a distance, an error or the like
+    by_token: bool = False  # a text's positions have logits of their own
 
     def logits(self, output: Any, squashes: list[Squash]) -> Tensor:
         if self.squash is None:
@@ -82,11 +83,15 @@ def find_readout(
     elif family is None and isinstance(config.target, str) and config.task is None and _is_embedding(scores):
         raise UnreadableOutputError("it is normalised, as an embedding is")
     shape, input_grid = tuple(scores.shape[1:]), layout.grid(trace.input)
+    classes = supervision.classes if supervision else None
+    if layout.kind == "text" and len(shape) == 2 and min(shape) > 1 and config.task is None and family != "binary":
+        axis = 1 if squash is not None or (classes == shape[0] and classes != shape[1]) else 2
+        if classes == shape[axis - 1] or (classes is None and (squash is not None or _ends_in_layer(scores))):
+            return Readout(path, squash, False, shape, axis, by_token=True)
     if (sum(size > 1 for size in shape) <= 1 and len(shape) != len(input_grid) > 1) or scores[0].numel() == 1:
         shape = (scores[0].numel(),)
     elif len(shape) == len(input_grid) > 1:
         shape = (1, *shape)  # a mask without its channel axis
-    classes = supervision and supervision.classes
     declared = config.task == "segmentation" or (layout.kind != "text" and (bool(classes) or family == "binary"))
     is_mask = (declared or layout.kind != "text") and _is_mask(shape, input_grid, trace, declared)
     if (len(shape) > 1 and not is_mask) or classes not in (None, shape[0]):

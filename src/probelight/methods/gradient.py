@@ -16,7 +16,9 @@ class Saliency(Method):
         return Needs(input_gradient=True)
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
-        return passes.heatmaps.unsigned(passes.input_gradient)
+        return passes.heatmaps.unsigned(
+            passes.input_gradient, others=passes.of_sides(passes.shared.side_gradients, False)
+        )
 
 
 class InputXGradient(Saliency):
@@ -25,4 +27,6 @@ class InputXGradient(Saliency):
     default_name = "input_x_gradient"
 
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
-        return passes.heatmaps.signed(passes.inputs * passes.input_gradient)
+        gradients = passes.shared.side_gradients
+        sides = {side.name: side.feed.read(passes.call) * gradients[side.name] for side in passes.plan.sides}
+        return passes.heatmaps.signed(passes.inputs * passes.input_gradient, others=passes.of_sides(sides))

@@ -12,6 +12,7 @@ from probelight.core.messages import require_count, require_size
 from probelight.core.rows import widened
 from probelight.execution.baselines import baselines_for, checked_baselines
 from probelight.execution.passes import Passes
+from probelight.execution.paths import Paths, side_baselines
 from probelight.execution.plan import Needs
 from probelight.execution.sampling import along_paths, completeness_error, sum_gradients
 from probelight.isolation.randomness import draws_like
@@ -37,6 +38,10 @@ class BaselineMethod(Method):
     def baselines_in(self, passes: Passes) -> Tensor:
         return baselines_for(passes, self.baselines, self.real_baselines)
 
+    def sides_in(self, passes: Passes, rows: list[int]) -> list[Tensor]:
+        """The other inputs of these baselines. Beside the user's own baselines, they stay as the sample has them."""
+        return [] if self.baselines is not None else side_baselines(passes, self.real_baselines, rows)
+
 
 class IntegratedGradients(BaselineMethod):
     """The gradient integrated along the line from each baseline (Sundararajan et al., arXiv 1703.01365).
@@ -54,9 +59,11 @@ class IntegratedGradients(BaselineMethod):
         baselines = self.baselines_in(passes)
         nodes, weights = (torch.tensor(x).repeat(len(baselines)) for x in np.polynomial.legendre.leggauss(self.steps))
         which = torch.arange(len(baselines)).repeat_interleave(self.steps)
-        points = along_paths(passes, baselines, which, (nodes + 1) / 2)
-        values = sum_gradients(passes, points, weights / 2 / len(baselines)).values
-        return passes.heatmaps.signed(values, completeness_error=completeness_error(passes, values, baselines))
+        paths = Paths.of(passes, baselines, self.sides_in(passes, [0]))
+        points = along_paths(paths.passes, paths.baselines, which, (nodes + 1) / 2)
+        total = sum_gradients(paths.passes, points, weights / 2 / len(baselines)).values
+        (values, sides), error = paths.split(total), completeness_error(paths.passes, total, paths.baselines)
+        return passes.heatmaps.signed(values, completeness_error=error, others=passes.of_sides(sides))
 
 
 class SmoothGrad(Method):

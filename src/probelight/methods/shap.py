@@ -1,5 +1,6 @@
 """Expected gradients, between inputs or between a layer's activations."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +11,9 @@ from probelight.core.arguments import TensorSpec
 from probelight.core.attribution import Attribution
 from probelight.core.messages import ArgumentError, NotApplicableError, require_count
 from probelight.core.rows import select
+from probelight.execution.joint import joined
 from probelight.execution.passes import Passes
+from probelight.execution.paths import Paths
 from probelight.execution.plan import Needs, TracedModel
 from probelight.execution.sampling import Estimate, Pooling, along_paths, completeness_error, sum_gradients
 from probelight.execution.tail import Cut
@@ -62,11 +65,12 @@ class GradientSHAP(BaselineMethod):
     def attribute(self, passes: Passes, needs: Needs) -> Attribution:
         baselines, generator = self.baselines_in(passes), private_generator(passes.seed)
         # The shuffle decides which baselines get a draw more than the others, or none.
-        baselines = select(baselines, torch.randperm(len(baselines), generator=generator)[: self.samples].tolist())
+        rows = torch.randperm(len(baselines), generator=generator)[: self.samples].tolist()
+        baselines, sides = select(baselines, rows), self.sides_in(passes, rows)
         draws = _Draws(self.samples, len(baselines), generator)
         if needs.own is not None:
             try:
-                found = _at_layer(passes, needs.own, baselines, draws)
+                found = _at_layer(passes, needs.own, baselines, sides, draws)
             except NotApplicableError as refusal:
                 if self.layer != "auto":
                     raise NotApplicableError(f'{refusal} Pass `layer="input"`.') from None
@@ -74,9 +78,13 @@ class GradientSHAP(BaselineMethod):
             else:
                 passes.messages.inform(f"{self.name} uses layer {found.layer}.")
                 return found
-        estimate = draws.estimate(passes, baselines)
-        error = completeness_error(passes, estimate.values, baselines)
-        return passes.heatmaps.signed(estimate.values, completeness_error=error, sampling_error=estimate.error)
+        paths = Paths.of(passes, baselines, sides)
+        estimate = draws.estimate(paths.passes, paths.baselines)
+        values, beside = paths.split(estimate.values)
+        error = completeness_error(paths.passes, estimate.values, paths.baselines)
+        return passes.heatmaps.signed(
+            values, completeness_error=error, sampling_error=estimate.error, others=passes.of_sides(beside)
+        )
 
 
 class _Draws:
@@ -99,15 +107,30 @@ class _Draws:
         return sum_gradients(passes, points, self.weights, self.neighbours, self.trend, pooled)
 
 
-def _at_layer(passes: Passes, cut: Cut, baselines: Tensor, draws: _Draws) -> Attribution:
+def _at_layer(passes: Passes, cut: Cut, baselines: Tensor, sides: list[Tensor], draws: _Draws) -> Attribution:
     arrangement, parts = cut.layer.arrangement, []
-    for tail, starts in cut.passes(passes, baselines):
-        estimate = draws.estimate(tail, starts, partial(_by_cell, arrangement))
-        elsewhere, cells = estimate.values[:, 0], estimate.values[:, 1:].view(-1, *arrangement.cells)
-        error = completeness_error(tail, estimate.values, starts)
+    for tail, starts in cut.passes(passes, baselines, moves_sides=bool(sides)):
+        paths = Paths.of(tail, starts, sides)
+        estimate = draws.estimate(paths.passes, paths.baselines, partial(_pooled, arrangement, paths))
+        own, *others = estimate.values.split([1 + math.prod(arrangement.cells), *(x[0].numel() for x in sides)], 1)
+        elsewhere, cells = own[:, 0], own[:, 1:].reshape(-1, *arrangement.cells)
+        error = completeness_error(paths.passes, estimate.values, paths.baselines)
         values = replace(passes.heatmaps, mask=tail.mask).spread(cells, elsewhere, passes.inputs[: len(tail)])
-        parts.append(passes.heatmaps.signed(values, completeness_error=error, sampling_error=estimate.error))
+        beside = {
+            side.name: x.reshape(-1, *like.shape[1:])
+            for side, x, like in zip(passes.plan.sides, others, sides, strict=False)
+        }
+        parts.append(
+            passes.heatmaps.signed(
+                values, completeness_error=error, sampling_error=estimate.error, others=tail.of_sides(beside)
+            )
+        )
     return replace(Attribution.concatenate(parts), layer=cut.layer.name)
+
+
+def _pooled(arrangement: Arrangement, paths: Paths, terms: Tensor) -> Tensor:
+    own, sides = paths.split(terms)
+    return joined([_by_cell(arrangement, own), *sides.values()])
 
 
 def _by_cell(arrangement: Arrangement, terms: Tensor) -> Tensor:

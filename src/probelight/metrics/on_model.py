@@ -21,6 +21,7 @@ from probelight.execution.kept import Kept, with_classes
 from probelight.execution.passes import Passes
 from probelight.execution.plan import TracedModel
 from probelight.inspection.call import Call, call_for
+from probelight.inspection.explained import all_inputs
 from probelight.isolation.context import isolated
 from probelight.isolation.randomness import draws_like, private_generator
 from probelight.isolation.state import is_sharded
@@ -41,7 +42,7 @@ class _Planned:
     """The plan for a statistic that is used alone, and what its method needs, if it was given one."""
 
     def __init__(self, call: Call, config: Config, method: MethodSpec | None) -> None:
-        traced = TracedModel(call, config, _SILENT)
+        traced = TracedModel(call, config, _SILENT, all_inputs)
         self.plan = traced.plan
         self.methods = {built: built.needs(traced) for built in ([] if method is None else build_methods([method]))}
 

@@ -18,6 +18,7 @@ from probelight.inspection.call import Call, call_for
 from probelight.isolation.context import isolated
 from probelight.methods.registry import MethodSpec, build_methods
 from probelight.monitor.method_plan import MethodPlan
+from probelight.monitor.other_inputs import with_others
 
 
 class _OncePerProcess(Messages):
@@ -67,7 +68,7 @@ class Explainer:
     def _run(self, call: Call, config: Config, planned: MethodPlan) -> dict[str, Attribution]:
         def work(assumptions: Assumptions) -> dict[str, Attribution]:
             planned.plan = with_classes(planned.plan, config, call.size, assumptions.holds)
-            return planned.run(call, range(call.size), None, self._chunker, assumptions).attributions
+            return with_others(planned.run(call, range(call.size), None, self._chunker, assumptions).attributions)
 
         return planned.verified(work)
 

@@ -19,6 +19,7 @@ class Explanation:
     outcome: Outcome
     inputs: Tensor  # as the model got them; ids for text
     of_predictions: dict[str, Attribution]  # one method's heatmaps for the predicted classes of the mistakes
+    beside: dict[str, Tensor]  # the other inputs
     statistics: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by method and name, for each sample
 
     @classmethod
@@ -31,6 +32,7 @@ class Explanation:
             Outcome.concatenate([part.outcome for part in parts]),
             padded_cat([part.inputs for part in parts]),
             _by_method([part.of_predictions for part in parts]),
+            _common([part.beside for part in parts]),
             {
                 name: _common([part.statistics[name] for part in parts])
                 for name in _in_all([x.statistics for x in parts])

@@ -17,11 +17,13 @@ from probelight.execution.chunks import Chunker
 from probelight.execution.passes import Passes
 from probelight.execution.plan import Needs, Plan, TracedModel
 from probelight.inspection.call import Call
+from probelight.inspection.explained import all_inputs
 from probelight.inspection.inputs import ImageList
 from probelight.methods.base import Method
 from probelight.methods.registry import further_defaults, method_for_mistakes
 from probelight.monitor.explanation import Explanation
 from probelight.monitor.mistakes import explains_labels, maps_of_predictions
+from probelight.monitor.other_inputs import shown_beside
 
 if TYPE_CHECKING:  # torchmetrics takes a second to import, and `explain` does not need it
     from probelight.metrics.on_model import ModelStatistic
@@ -46,7 +48,7 @@ class MethodPlan:
         optional: bool,
         guard: Guard = nullcontext,
     ) -> None:
-        traced = TracedModel(call, config, messages)
+        traced = TracedModel(call, config, messages, all_inputs)
         self.plan, self.seed, self.messages, self.optional, self.guard = (
             traced.plan,
             config.seed,
@@ -58,7 +60,7 @@ class MethodPlan:
         self.shows_mistakes = False
         self.methods: dict[Method, Needs] = {}
         self._origin: dict[str, Any] = {
-            "input": str(call.names_of(self.plan.feed.path)[0]) or None,
+            "input": self.plan.feed.name(call) or None,
             "settings": _settings(self.plan, config),
         }
         self._careful = False
@@ -137,7 +139,9 @@ class MethodPlan:
                     attributions[method.name] = replace(found, measures=found.measures | measured)
         given, outcome = self.plan.feed.given(passes.call), attempt(lambda: passes.shared).outcome
         inputs = given.detach() if isinstance(given, Tensor) else passes.inputs
-        return Explanation(attributions, outcome, inputs, self._of_predictions(passes, attributions))
+        return Explanation(
+            attributions, outcome, inputs, self._of_predictions(passes, attributions), shown_beside(passes)
+        )
 
     def _of_predictions(self, passes: Passes, of_labels: dict[str, Attribution]) -> dict[str, Attribution]:
         if self.shows_mistakes and explains_labels(passes):

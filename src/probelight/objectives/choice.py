@@ -1,6 +1,7 @@
 """Choosing the task, the labels and the class to explain."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,27 +13,34 @@ from probelight.core.layout import Layout
 from probelight.core.messages import ArgumentError, Messages
 from probelight.core.trees import Path
 from probelight.inspection.call import Call, Family
+from probelight.inspection.inputs import Feed, Tokens
 from probelight.inspection.labels import label_fields, same_numbers
 from probelight.inspection.outputs import Readout, UnreadableOutputError, family_of, find_readout, is_detection
 from probelight.inspection.trace import Trace
 from probelight.objectives.classification import Binary, Multiclass, Multilabel
 from probelight.objectives.detection import Detection
-from probelight.objectives.embedding import EmbeddingTask
+from probelight.objectives.embedding import EmbeddingTask, similarity_objective
 from probelight.objectives.objective import MADE_BY_STEP, Objective
 from probelight.objectives.regression import RawOutput, Regression
 from probelight.objectives.segmentation import Segmentation
+from probelight.objectives.spans import span_objective
 from probelight.objectives.task import Task
+from probelight.objectives.tokens import token_objective
 
 TASKS = {task.name: task for task in (Multiclass, Binary, Multilabel, Regression, Segmentation, Detection)}
 
 
 def find_objective(
-    call: Call, input_path: Path, layout: Layout, trace: Trace, config: Config, messages: Messages
+    call: Call, feed: Feed, layout: Layout, trace: Trace, config: Config, messages: Messages
 ) -> Objective:
     """The step's loss gives the task and the labels. Without one, the shapes of the output and the batch do."""
     target: Any = config.target
     family, readout = family_of(config, call.supervision), None
     tasks: list[Task]
+    if family == "similarity":
+        return similarity_objective(call, trace.output, config)
+    if span := span_objective(call, trace.output, config):
+        return span
     if is_detection(trace.output):
         tasks = [Detection(())]
     elif family == "embeddings":
@@ -46,9 +54,17 @@ def find_objective(
             if not callable(target):
                 raise
             return Objective(None, None, None, target)
+        if isinstance(feed, Tokens) and readout.by_token:
+            found = token_objective(call, feed, readout, config)
+            is_class = isinstance(target, int | Tensor)
+            return (
+                replace(found, target=checked_classes(target, found.task, call.size))
+                if is_class and found.task
+                else found
+            )
         tasks = _possible_tasks(readout, family, config)
 
-    candidates, from_step = _label_candidates(call, input_path, tasks, family, config)
+    candidates, from_step = _label_candidates(call, feed.path, tasks, family, config)
     task, label_path = _match_labels(tasks, candidates, config, messages)
     reconstructs = isinstance(task, Segmentation) and task.shape == trace.input.shape[1:]
     if reconstructs and family is None and label_path is None and isinstance(target, str) and target == "auto":

@@ -44,7 +44,8 @@ class Objective:
         if self.task is None:
             return Outcome()
         labels = call.labels if self.labels_from_step else call.batch.tensors.get(self.label_path or ())
-        labels = None if labels is None or self.label_path is None else select(labels, samples).to(positions.device)
+        labels = self.task.labels_in(call, None if self.label_path is None else labels)
+        labels = None if labels is None else select(labels, samples).to(positions.device)
         outcome = self.task.read(self.logits(output, squashes), labels, partial(self._choose, positions))
         return (replace(outcome, target=None, probability=None) if callable(self.target) else outcome).apply(
             Tensor.detach
@@ -71,7 +72,7 @@ class Objective:
         if isinstance(self.task, Regression):
             whose = "the given output" if isinstance(self.target, Tensor) else "the first output"
             whose += ", summed over its positions" * (len(self.task.shape) > 1)
-        return f"the {self.task.score_name}, for {whose}; task: {self.task.name}"
+        return f"the {self.task.score_name}, for {self.task.subject or whose}; task: {self.task.name}"
 
     def logits(self, output: Any, squashes: list[Squash]) -> Any:
         return output if self.readout is None else self.readout.logits(output, squashes)

@@ -1,12 +1,13 @@
 """Tasks whose answer is a number, or a grid or series of numbers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from probelight.core.outcome import Outcome
+from probelight.core.results.naming import Naming
 from probelight.core.rows import widened
 from probelight.objectives.task import Chooser, Task
 
@@ -35,10 +36,22 @@ class Regression(Task):
     def read(self, logits: Tensor, labels: Tensor | None, choose: Chooser) -> Outcome:
         variable = choose(None, logits.new_zeros(len(logits), dtype=torch.long))
         predicted, label, loss = self._of(logits.float(), variable), None, None
+        curves = [predicted]
         if labels is not None:
             true = self._of(labels.reshape(logits.shape).float(), variable)
+            curves.append(true)
             label, loss = true.nanmean(1), (true - predicted).abs().nanmean(1)
-        return Outcome(variable if self.classes > 1 else None, label, predicted.mean(1), loss=loss)
+        outcome = Outcome(variable if self.classes > 1 else None, label, predicted.mean(1), loss=loss)
+        if len(self.shape) != 2:
+            return outcome
+        return replace(outcome, series=torch.stack(curves, 1), variables=torch.full_like(variable, self.classes))
+
+    def named(self, naming: Naming, outcome: Outcome) -> Naming:
+        """A forecast's variables are taken to be the input's, if they are as many."""
+        are_inputs = len(self.shape) == 2 and naming.features is not None and len(naming.features) == self.classes
+        return (
+            replace(naming, classes=naming.classes or dict(enumerate(naming.features or ()))) if are_inputs else naming
+        )
 
     def score(self, logits: Tensor, outcome: Outcome) -> Tensor:
         return widened(self._of(logits, outcome.target)).sum(1)

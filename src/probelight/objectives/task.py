@@ -8,6 +8,8 @@ from torch import Tensor
 
 from probelight.core.layout import Shape
 from probelight.core.outcome import Outcome
+from probelight.core.results.naming import Naming
+from probelight.inspection.call import Call
 
 # (label, prediction) -> the class to explain for each sample
 Chooser = Callable[[Tensor | None, Tensor], Tensor]
@@ -22,6 +24,7 @@ class Task:
 
     name: ClassVar[str]
     score_name: ClassVar[str] = "logit"
+    subject: ClassVar[str | None] = None  # what the score is for, where that is no class
     multiscale: ClassVar[bool] = False  # there is a head for each scale
 
     @property
@@ -40,6 +43,14 @@ class Task:
     def label_classes(self, labels: Tensor) -> Tensor | None:
         """The classes that these labels name."""
         return None
+
+    def labels_in(self, call: Call, labels: Tensor | None) -> Tensor | None:
+        """What `read` gets for the samples of a call that has these labels."""
+        return labels
+
+    def named(self, naming: Naming, outcome: Outcome) -> Naming:
+        """Adds the names of this outcome's classes, where the task knows them."""
+        return naming
 
     def read(self, logits: Any, labels: Tensor | None, choose: Chooser) -> Outcome:
         raise NotImplementedError

@@ -35,6 +35,7 @@ DESCRIPTIONS = {
     "mass_inside": "The share of a map that lies on the object.",
     "iou": "The overlap of a map's strong part with the object, from 0 to 1.",
     "grabcut": "The overlap of the object with what GrabCut cuts out from the map, from 0 to 1.",
+    "share": "Which input does the model use? This one's share of what all inputs together change in the score.",
     "score": "Is the model cheating? It rises towards 0.1 with the evidence for any cue. At a finding, its effect.",
     "evidence": "Samples before and after the suspected shortcut is swapped.",
     "findings": "Each shortcut that has been found, in words.",

@@ -1,8 +1,10 @@
 """Turns a probe's results into the numbers, pictures and tables of a record."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -49,7 +51,10 @@ def _add_maps(
     sheets = Sheets(samples, results.attributions, str(record.moment), of_predictions=results.of_predictions)
     if timelines is not None:
         timelines.add(sheets, record.moment)
-    pictures = {"overview": sheets.overview()} | _curves(results.attributions, sheets.when)
+    beside = {name: _sheets_beside(results, name, sheets.when) for name in results.beside}
+    pictures = {"overview": sheets.overview(beside)} | _curves(results.attributions, sheets.when)
+    for name, other in beside.items():
+        pictures |= {f"{method}/{name}/heatmaps": other.heatmaps(method) for method in other.maps if method}
     for name, found in results.attributions.items():
         pause_for_forks()
         pictures[f"{name}/heatmaps"] = sheets.heatmaps(name)
@@ -65,6 +70,17 @@ def _add_maps(
         pause_for_forks()
         record.pictures[f"{prefix}/{key}"] = Picture(picture, photo)
     record.tables[f"{prefix}/samples"] = _table(sheets, results.table)
+
+
+def _sheets_beside(results: Results, name: str, when: str) -> Sheets:
+    """Another input's sheets. A text or table without a map gets an even one, because only maps show those."""
+    samples = results.beside[name]
+    samples = replace(samples, outcome=replace(samples.outcome, span=None, series=None, region=None))
+    maps = {key.partition("/")[0]: x for key, x in results.of_others.items() if key.partition("/")[2] == name}
+    if not maps and samples.layout.kind in ("text", "table"):
+        even = torch.full(samples.inputs.shape[:2], 1e-30)
+        maps = {"": Attribution.of_evidence(even, signed=True)}
+    return Sheets(samples, maps, when)
 
 
 def _table(sheets: Sheets, statistics: dict[str, dict[str, Tensor]]) -> dict[str, list[Any]]:

@@ -179,11 +179,16 @@ CONTRASTIVE = {
 
 
 @pytest.mark.parametrize("name", CONTRASTIVE)
-def test_embeddings_are_refused_and_their_layers_are_still_watched(name):
+def test_embeddings_need_a_partner_and_their_layers_are_watched_without_one(name):
     images, labels = torch.rand(64, 3, 8, 10), torch.arange(64) % 2
     module, data = Stepping(CONTRASTIVE[name], net=small_cnn(outputs=8)), batches(images, images.flip(3), labels)
-    with pytest.warns(ProbelightWarning, match="embeddings and not class scores.*`target=`"):
-        assert saliency(module, data) is None
+    if name == "distances within classes":
+        with pytest.warns(ProbelightWarning, match="embeddings and not class scores.*`target=`"):
+            assert saliency(module, data) is None
+    else:
+        found, net = saliency(module, data), module.net.eval()
+        partners = net(images.flip(3)[: len(found.values)]).detach()
+        assert_explains(found, lambda x: F.cosine_similarity(net(x), partners), images)
     running = trainer(RepresentationMonitor())
     running.fit(module, data, data)
     assert {"xai/representation/net/cka", "xai/representation/net/probe_accuracy"} <= running.callback_metrics.keys()

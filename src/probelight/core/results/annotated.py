@@ -72,9 +72,15 @@ class AnnotatedSamples:
         """What the maps are evidence for."""
         target, label, prediction = self.outcome.target, self.outcome.label, self.outcome.prediction
         if target is None:
-            return "the score"
+            is_pair = self.outcome.region is not None and self.outcome.region.is_floating_point() and label is None
+            return (
+                "the score"
+                if not is_pair or prediction is None or not prediction.is_floating_point()
+                else "the similarity to the partner"
+            )
         if prediction is not None and prediction.is_floating_point():
-            return f"output {int(target[0])}" if bool((target == target[0]).all()) else "the given outputs"
+            first = self.naming.classes.get(int(target[0]), f"output {int(target[0])}")
+            return first if bool((target == target[0]).all()) else "the given outputs"
         for name, classes in (("the label", label), ("the prediction", prediction)):
             if classes is not None and bool(((target == classes) | (classes == NO_LABEL)).all()):
                 return name

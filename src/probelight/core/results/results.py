@@ -25,6 +25,8 @@ class Results:
     attributions: dict[str, Attribution] = field(default_factory=dict)
     of_predictions: dict[str, Attribution] = field(default_factory=dict)  # one method's, to show beside mistakes
     samples: AnnotatedSamples | None = None
+    of_others: dict[str, Attribution] = field(default_factory=dict)  # under keys such as "shap/meta"
+    beside: dict[str, AnnotatedSamples] = field(default_factory=dict)  # the other inputs, by name
     table: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # statistics with a value for each sample
     cuts: dict[str, Tensor] = field(default_factory=dict)  # GrabCut's masks
 
@@ -34,5 +36,5 @@ def attributions_in(by_probe: Mapping[str, Results]) -> dict[str, Attribution]:
     return {
         f"{probe}/{method}".lstrip("/"): found
         for probe, results in by_probe.items()
-        for method, found in results.attributions.items()
+        for method, found in (results.attributions | results.of_others).items()
     }

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from probelight.core.batch import Batch
 from probelight.core.layout import Shape
 from probelight.core.messages import ProbelightError, unknown
+from probelight.inspection import names
 from probelight.inspection.call import Call
 from probelight.inspection.step.dry_run import Step
 from probelight.inspection.step.program import PASS_FORWARD, Program, caught_labels, without_ignored
@@ -17,6 +18,7 @@ from probelight.inspection.step.recording import Event, Recording, upstream_even
 from probelight.inspection.step.replay import has_batch_numbers, has_sizes, numbers_in
 from probelight.inspection.step.uses.choice import look_inside, uses_in
 from probelight.inspection.step.uses.losses import FAMILIES, LossSite
+from probelight.inspection.step.uses.partners import with_partner
 from probelight.inspection.step.uses.use import Use, output_behind, output_names
 
 # Who prepares the model's inputs: the recorded operations, the real steps of a validation, or the step run by us.
@@ -45,6 +47,7 @@ class CheckedStep:
     noisy: bool = False  # it passed only within the model's own randomness
     remarks: tuple[str, ...] = ()
     doubt: str | None = None
+    own_size: bool = False  # the model's part works only at the recorded batch size
 
     @property
     def outline(self) -> tuple[Any, ...]:
@@ -83,9 +86,15 @@ class CheckedStep:
                     batch = program.prepare(batch, (program.size, batch.size) if self.resize else None)
                 else:
                     batch = self.prepared_in(self.step.record(batch)[0])
-        call = program.call(self.step.model, batch, self.resize)
+        call = program.call(self.step.model, batch, self.resize, self.own_size)
         recorded = [x.shape[1:] for x in program.inputs.values() if x.dtype]
         if has_sizes(program.model_events) and recorded != [x.shape[1:] for x in call.arguments.tensors.values()]:
+            if self.own_size:  # such as the windows of a volume of another size
+                with torch.no_grad():
+                    some = call.batch.take([row % call.size for row in range(program.size)])
+                    return programs_in(self.step.record(some)[0], self.wish)[0].call(
+                        self.step.model, batch, False, True
+                    )
             return self._through_step(call.batch)  # it may hold the length of another batch
         return call
 
@@ -131,7 +140,11 @@ def programs_in(recording: Recording, wish: Wish) -> list[Program]:
     for use in uses:
         unscored = use.family == "embeddings"
         is_output = use.scores is None or output_behind(use.scores).producer is use.call
-        whole = (wish.whole_output and (is_output or use.loss is None)) or unscored
+        has_span = wish.output is None and {(name,) for name in names.SPAN_LOGITS} <= use.call.outputs.keys()
+        whole = (wish.whole_output and (is_output or use.loss is None)) or unscored or has_span
+        if unscored and wish.needs_score and not wish.whole_output and (paired := with_partner(use, recording)):
+            programs.append(Program(recording, paired, whole_output=False, first_view=True))
+            continue
         if unscored:
             use = replace(use, call=_first_tower(use, recording), scores=None, inner=None, inner_labels=False)
         programs.append(Program(recording, use, whole, first_view=unscored))

@@ -16,13 +16,13 @@ from probelight.inspection.step.checked import CheckedStep, Way, Wish, programs_
 from probelight.inspection.step.describing import describe
 from probelight.inspection.step.dry_run import Step
 from probelight.inspection.step.program import PASS_FORWARD, Program, without_ignored
-from probelight.inspection.step.recording import CHECKED_ROWS, Recording, sketch_of, upstream_events
+from probelight.inspection.step.recording import CHECKED_ROWS, Recording, sketch_of
 from probelight.inspection.step.replay import has_batch_numbers
 from probelight.isolation.context import device_of
 
 EMBEDDINGS = (
-    "The step compares the model's outputs with each other, so they are embeddings and not class scores. "
-    "Pass `target=`, a function (output, batch) -> one score per sample."
+    "The step compares the model's outputs with each other, so they are embeddings and not class scores, and no sample "
+    "has a partner of its own. Pass `target=`, a function (output, batch) -> one score per sample."
 )
 
 
@@ -39,22 +39,28 @@ def check_step(step: Step, recording: Recording, wish: Wish, can_collect: bool) 
     if program.use.family == "embeddings" and wish.needs_score and not wish.whole_output:
         raise ProbelightError(EMBEDDINGS)
     reads_sizes = any(event.after_size for event in recording.events)
-    for way in _ways(program, can_collect):
-        for resize in (True, False) if reads_sizes and way != "whole step" else (False,):
-            checked = CheckedStep(step, wish, program, way, resize, False, *describe(step.name, programs, way))
-            try:
-                verdict = _check(checked)
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                failure = failure or f" ({type(error).__name__}: {str(error).rstrip('.')[:200]})"
-                continue
-            if verdict != "other":
-                return replace(checked, noisy=verdict == "noisy")
+    ways = _ways(program, can_collect)
+    attempts = [
+        (way, resize, False)
+        for way in ways
+        for resize in ((True, False) if reads_sizes and way != "whole step" else (False,))
+    ]
+    at_own_size = [
+        (way, False, True) for way in ways if way != "whole step" and not has_batch_numbers(program.model_events)
+    ]
+    for way, resize, own_size in at_own_size + attempts if program.windows else attempts + at_own_size:
+        checked = CheckedStep(step, wish, program, way, resize, False, *describe(step.name, programs, way), own_size)
+        try:
+            verdict = _check(checked)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            failure = failure or f" ({type(error).__name__}: {str(error).rstrip('.')[:200]})"
+            continue
+        if verdict != "other":
+            return replace(checked, noisy=verdict == "noisy")
     if program.may_reorder and not can_collect:
         raise ProbelightError(f"`{step.name}` sorts its samples, so ours cannot be followed. {PASS_FORWARD}")
-    if _takes_windows(program):
-        raise ProbelightError(f"`{step.name}` calls the model on windows or tiles of its samples. {PASS_FORWARD}")
     raise ProbelightError(
         f"Our pass does not give the scores of the real `{step.name}`{failure}, so nothing is drawn. A sample's scores "
         f"may depend on the rest of its batch, or on state that the step sets and takes back. {PASS_FORWARD}"
@@ -75,14 +81,6 @@ def _ways(program: Program, can_collect: bool) -> list[Way]:
     return replayed + (real or ["dry run"]) + whole
 
 
-def _takes_windows(program: Program) -> bool:
-    """Whether the model gets crops of a grid, in several calls or as a batch of another size."""
-    calls = [event for event in program.model_events if event.module is program.use.call.module and event.is_model]
-    inputs = [value for call in calls for value in call.inputs.values() if value.from_data and len(value.shape) > 3]
-    crops = any(event.name == "getitem" for event in upstream_events(inputs))
-    return crops and (len(calls) > 1 or any(value.shape[0] != program.size for value in inputs))
-
-
 def _check(checked: CheckedStep) -> str:
     """Runs the first real samples in a batch of another size, beside samples that were not there."""
     program, model = checked.program, checked.step.model
@@ -101,9 +99,7 @@ def _check(checked: CheckedStep) -> str:
     call, device = checked.call(batch, prepared), device_of(model)
     if program.use.labels is not None and call.labels is not None:
         labels = without_ignored(exact.tree["labels"], program.use)
-        if labels is None or not torch.equal(
-            call.labels[:rows].flatten().nan_to_num(), labels[:rows].flatten().nan_to_num()
-        ):
+        if labels is None or not _are_same(call.labels[:rows], labels[:rows], program.use.labels.from_model):
             return "other"
 
     def compute(autocast: torch.dtype | None) -> dict[Path, Tensor]:
@@ -119,6 +115,14 @@ def _check(checked: CheckedStep) -> str:
         compare(partial(compute, kind), real, epsilon) for kind in dict.fromkeys([None, program.use.call.autocast])
     )
     return next((verdict for verdict in verdicts if verdict != "other"), "other")
+
+
+def _are_same(labels: Tensor, real: Tensor, from_model: bool) -> bool:
+    """Those that the model makes, as of a partner, are rounded otherwise in another batch."""
+    labels, real = labels.flatten().nan_to_num(), real.flatten().nan_to_num()
+    if from_model and labels.shape == real.shape:
+        return bool((labels - real).norm() <= 0.05 * real.norm())
+    return torch.equal(labels, real)
 
 
 def _scores_at_loss(checked: CheckedStep, exact: Batch) -> dict[Path, Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Hashable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from probelight.core.messages import ProbelightError
 from probelight.core.outcome import NO_LABEL
 from probelight.core.trees import Path
 from probelight.inspection.call import Call, Supervision, parameters_of
+from probelight.inspection.step.batches import in_batches
 from probelight.inspection.step.recording import Event, Recording, Value, sources_of, upstream_events
 from probelight.inspection.step.replay import fields_of, has_batch_numbers, replay, trims
 from probelight.inspection.step.uses.use import Use, output_behind
@@ -62,10 +63,16 @@ class Program:
             "batch": batch.tree,
             "arguments": dict(zip(self.aliases, (tensors[x] for x in self.inputs.values()), strict=True)),
         }
-        return Batch.of(tree | {"labels": tensors[wanted[-1]] if len(wanted) > len(self.inputs) else None}, batch.size)
+        labels = tensors[wanted[-1]] if len(wanted) > len(self.inputs) else None
+        if labels is not None and self.use.labels is self.use.scores:  # joined views: the partner is the second
+            labels = labels[batch.size : 2 * batch.size]
+        return Batch.of(tree | {"labels": labels}, batch.size)
 
-    def call(self, model: nn.Module, prepared: Batch, resize: bool) -> Call:
-        """The call for prepared samples. It puts in the weights that the step used, so it must be made in isolation."""
+    def call(self, model: nn.Module, prepared: Batch, resize: bool, own_size: bool = False) -> Call:
+        """The call for prepared samples. It puts in the weights that the step used, so it must be made in isolation.
+
+        With `own_size`, it runs batches of the recorded size, one after another.
+        """
         for event in self.model_events:
             for weight, tensor in event.weights.items():
                 getattr(*weight).data = tensor.clone() if tensor.is_inference() else tensor
@@ -82,6 +89,7 @@ class Program:
         aliases: dict[Path, list[Hashable]] = {(key,): own for key, own in self.aliases.items()}
         supervision = self.supervision(targets)
         function = partial(self._run, resize=resize)
+        function = partial(in_batches, function, self.size) if own_size else function
         return Call(model, function, arguments, batch, (), aliases, supervision, without_ignored(labels, use))
 
     def supervision(self, targets: Collection[Path]) -> Supervision:
@@ -90,7 +98,12 @@ class Program:
         paths = [()] if self.scores or self.caught else [path for path, x in use.call.outputs.items() if x is behind]
         reconstructs = use.labels is not None and all(x.fields <= use.labels.fields for x in self.inputs)
         family = "values" if reconstructs and use.family == "binary" else use.family
-        return Supervision(family, next(iter(paths), None), use.classes, frozenset(targets), use.knows_labels)
+        partner = None
+        if family == "similarity" and use.labels is not None:
+            own = frozenset().union(*(value.fields for value in self.inputs.values()))
+            fields = [x for x in sources_of([use.labels]) if x.field is not None and x.field not in own and x.dtype]
+            partner = max(fields, key=lambda x: math.prod(x.shape), default=Value((), None)).field
+        return Supervision(family, next(iter(paths), None), use.classes, frozenset(targets), use.knows_labels, partner)
 
     def sketches(self) -> dict[Path, Tensor]:
         """Sketches of the real result: of its tensors with a row for each sample, or else of all, as for a detector."""
@@ -121,6 +134,22 @@ class Program:
     def modules(self) -> list[nn.Module]:
         return [event.module for event in self.model_events if event.module is not None and event.is_model]
 
+    @cached_property
+    def windows(self) -> set[Event]:
+        """The model's calls, if there are several and each gets one crop of a grid."""
+        calls = [event for event in self.model_events if event.module is self.use.call.module and event.is_model]
+        inputs = [value for call in calls for value in call.inputs.values() if value.from_data and len(value.shape) > 3]
+        crops = any(event.name == "getitem" for event in upstream_events(inputs))
+        are_plain = all(
+            list(x.inputs) == [(0, 0)]
+            and x.arguments[1:] == ({},)
+            and len(x.arguments[0]) == 1
+            and list(x.outputs) == [()]
+            for x in calls
+        )
+        is_stitched = self.scores is not None and len(self.scores.shape) > 3
+        return set(calls) if crops and are_plain and is_stitched and len(calls) > 1 else set()
+
     @property
     def may_reorder(self) -> bool:
         """Whether the step may sort the samples before the model gets them."""
@@ -137,12 +166,15 @@ class Program:
 
     def _catch(self, arguments: dict[Any, Any], resize: bool) -> tuple[Tensor, Tensor]:
         assert self.use.inner is not None
-        return self.use.inner.catch(partial(self._replay, arguments, resize))
+        scores, labels = self.use.inner.catch(partial(self._replay, arguments, resize))
+        count = len(next(iter(arguments.values())))
+        by_token = scores.ndim == 2 and len(scores) > count and not len(scores) % count
+        return scores.unflatten(0, (count, -1)) if by_token else scores, labels
 
     def _replay(self, arguments: dict[Any, Any], resize: bool) -> Any:
         given = dict(zip(self.inputs, arguments.values(), strict=True))
         sizes = (self.size, len(next(iter(given.values())))) if resize else None
-        tensors = replay(self.model_events, given, sizes)
+        tensors = replay(self.model_events, given, sizes, self.windows)
         return tensors[self.scores] if self.scores else tensors.last
 
     def _cut(self, events: list[Event], first_view: bool) -> dict[Value, Value]:

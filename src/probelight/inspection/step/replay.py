@@ -1,6 +1,6 @@
 """Runs recorded events again, on other samples and on any number of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from numbers import Real
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from probelight.core import trees
 from probelight.core.batch import Batch, plain
+from probelight.inspection.step.batches import Recomputed
 from probelight.inspection.step.recording import Event, Value
 from probelight.isolation.patches import without_file_writes
 
@@ -23,8 +24,16 @@ _SIZED = _RESHAPING | set(
 )
 
 
-def replay(events: Sequence[Event], given: dict[Value, Any], sizes: tuple[int, int] | None = None) -> "Replayed":
-    """Runs `events` from the `given` values. `sizes` are the recorded and the present batch size, to be exchanged."""
+def replay(
+    events: Sequence[Event],
+    given: dict[Value, Any],
+    sizes: tuple[int, int] | None = None,
+    windows: Collection[Event] = (),
+) -> "Replayed":
+    """Runs `events` from the `given` values. `sizes` are the recorded and the present batch size, to be exchanged.
+
+    The events among `windows` keep no activations.
+    """
     replayed = Replayed(given)
     for event in events:
         inputs = {path: replayed[value] for path, value in event.inputs.items()}
@@ -32,7 +41,8 @@ def replay(events: Sequence[Event], given: dict[Value, Any], sizes: tuple[int, i
         if sizes and event.after_size and sizes[0] != sizes[1]:
             args, kwargs = _resized(event, args, kwargs, *sizes)
         with _autocast(event, list(inputs.values())), without_file_writes():
-            result = event.function(*([] if event.module is None else [event.module]), *args, **kwargs)
+            function = event.function if event.module is None else partial(event.function, event.module)
+            result = Recomputed.apply(function, *args) if event in windows else function(*args, **kwargs)
         replayed.last = result
         replayed.update({new: replayed[old] for old, new in event.rewritten.items()})
         for path, value in event.outputs.items():

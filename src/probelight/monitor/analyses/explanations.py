@@ -23,6 +23,7 @@ from probelight.metrics.localisation import cut_objects
 from probelight.metrics.summary import FREE, MetricSpec, Summary
 from probelight.monitor.explanation import Explanation
 from probelight.monitor.method_plan import MethodPlan
+from probelight.monitor.other_inputs import annotated_beside, input_shares, with_others
 from probelight.monitor.run import Analysis, Run
 from probelight.output.pictures.tiles.images import natural_images
 
@@ -79,11 +80,16 @@ class Explanations(Analysis[RankMaps]):
         index = None if run.samples.index is None else [run.samples.index[row] for row in rows]
         found_at = None if index is None else torch.tensor(index)
         maps = {name: replace(found, index=found_at) for name, found in explanation.attributions.items()}
-        results = Results(attributions=maps, of_predictions=explanation.of_predictions)
+        flat, plan = with_others(maps), run.state.plan.plan
+        results = Results(input_shares(maps), attributions={name: flat.pop(name) for name in maps}, of_others=flat)
+        results.of_predictions = explanation.of_predictions
         if run.loop.ranks.rank == 0 and maps:
-            mask, layout = next(iter(maps.values())).mask, run.state.plan.plan.layout
-            naming = run.naming(run.state.plan.plan, explanation.outcome.label, index)
-            samples = AnnotatedSamples(explanation.inputs, mask, layout, explanation.outcome, index, naming)
+            mask, outcome = next(iter(maps.values())).mask, explanation.outcome
+            naming = run.naming(plan, outcome.label, index)
+            own = replace(naming, features=plan.feed.column_names(naming.features))
+            own = own if plan.objective.task is None else plan.objective.task.named(own, outcome)
+            samples = AnnotatedSamples(explanation.inputs, mask, plan.layout, outcome, index, own)
+            results.beside = annotated_beside(samples, explanation.beside, maps, plan, naming)
             results.samples, objects = samples, parts[0].objects
             _remark_on(run, samples, maps)
             with run.faults.guard("Computing the statistics"):
@@ -174,8 +180,9 @@ def _remark_on(run: Run, annotated: AnnotatedSamples, maps: dict[str, Attributio
         )
     if kind == "text" and naming.tokens is None:
         run.messages.inform("no tokenizer was found, so pictures show token ids. Pass `tokenizer=`.")
-    if kind == "table" and naming.features and len(naming.features) != annotated.inputs.shape[-1]:
+    columns = annotated.layout.grid(annotated.inputs)[0] if kind == "table" else None
+    if columns and naming.features and len(naming.features) != columns:
         run.messages.warn(
-            f"there are {len(naming.features)} feature names for {annotated.inputs.shape[-1]} columns, so the columns "
+            f"there are {len(naming.features)} feature names for {columns} columns, so the columns "
             "are numbered. Pass `feature_names=` with a name for each."
         )

@@ -17,6 +17,7 @@ from probelight.output.pictures.legends import LIKE_CHANCE, MARGIN, Legend, lett
 from probelight.output.pictures.lettering import LINE
 from probelight.output.pictures.tiles.images import TILE, ImageTiles
 from probelight.output.pictures.tiles.signals import SignalTiles
+from probelight.output.pictures.tiles.spectrograms import SpectrogramTiles
 from probelight.output.pictures.tiles.tables import TableTiles
 from probelight.output.pictures.tiles.texts import TextTiles
 from probelight.output.pictures.tiles.volumes import VolumeTiles
@@ -37,6 +38,8 @@ class Tiles(Protocol):
 
 def tiles_for(annotated: AnnotatedSamples, attributions: list[Attribution]) -> Tiles:
     """The `Tiles` for this kind of data."""
+    if annotated.layout.frequency_axis is not None:
+        return SpectrogramTiles(annotated)
     if annotated.layout.kind == "volume":
         return VolumeTiles(annotated, attributions)
     kinds: dict[str, Callable[[AnnotatedSamples], Tiles]] = {
@@ -75,6 +78,7 @@ class Sheets:
         self.attributions, self.when = attributions, when
         known = "sample" if annotated.outcome.label is None else "label"
         self.explains = f"Maps show the evidence for {annotated.explained()}, each on its own scale."
+        self.explains += " The explained tokens have a green frame." * (annotated.outcome.span is not None)
         self.subtitle = subtitle or f"{self.explains} Captions: {known} → prediction."
         self.shown = shown = spaced(len(annotated), MOST_SAMPLES)
         self.annotated = annotated.take(shown)
@@ -105,13 +109,16 @@ class Sheets:
         """A sheet of the given tiles, one for each sample in `shown`."""
         return self._sheet(title, [Column(tiles)])
 
-    def overview(self) -> Image.Image:
-        """A sheet with each sample's input and all its maps side by side."""
+    def overview(self, beside: "Mapping[str, Sheets] | None" = None) -> Image.Image:
+        """A sheet with each sample's input and all its maps side by side, and then those of the other inputs."""
         columns = [Column(self.inputs, "input")] if self.inputs else []
         for name, tiles in self.maps.items():
             columns.append(Column(tiles, name, self.trust[name]))
             if name in self.maps_of_mistakes:
                 columns.append(Column(self.maps_of_mistakes[name], name, [OF_MISTAKE]))
+        for name, other in (beside or {}).items():
+            columns += [Column(other.inputs, name)] if other.inputs else []
+            columns += [Column(tiles, method or name, [name] * bool(method)) for method, tiles in other.maps.items()]
         scales = sorted({is_signed(attribution) for attribution in self.attributions.values()})
         return self._sheet("overview", columns, scales)
 

@@ -16,6 +16,7 @@ from probelight.inspection.step.uses.use import (
     Inside,
     Use,
     compares,
+    embeddings_of,
     forms_before,
     has_rows,
     is_scalar,
@@ -121,10 +122,11 @@ def _inside(call: Event, found: Inside) -> Iterator[Use]:
         from_data = same_as(labels, given) is not None or (
             not labels.is_floating_point() and any(not value.floating for value in given)
         )
+        has_towers = len(embeddings_of(call)) == 2 and same_as(labels, given) is None
         yield Use(
             call,
             same_as(scores, call.outputs.values()),
-            "embeddings" if found.catcher.compares and not from_data else family,
+            "embeddings" if has_towers or (found.catcher.compares and not from_data) else family,
             None,
             call,
             LossSite(number, swapped),

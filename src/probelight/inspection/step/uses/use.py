@@ -113,7 +113,11 @@ def labels_for(scores: Value, labels: Value, size: int) -> Value | None:
     def squeezed(shape: Shape) -> Shape:
         return tuple(length for length in shape if length > 1)
 
-    fitting = (squeezed(scores.shape[1:]), squeezed(scores.shape[2:]))
+    fitting = (
+        squeezed(scores.shape[1:]),
+        squeezed(scores.shape[2:]),
+        *[squeezed(scores.shape[1:-1])] * (len(scores.shape) == 3),
+    )
     forms = forms_before(labels, LAYOUT_CHANGES | {"filter", "one_hot"})
     return next((form for form in forms if has_rows(form, size) and squeezed(form.shape[1:]) in fitting), None)
 
@@ -140,3 +144,8 @@ def compares(event: Event) -> bool:
 
 def is_scalar(value: Value) -> bool:
     return value.floating and value.shape == ()
+
+
+def embeddings_of(call: Event) -> list[Value]:
+    """The call's outputs that are named like embeddings."""
+    return [x for path, x in call.outputs.items() if path and names.is_embedding(path[-1]) and len(x.shape) == 2]

@@ -1,4 +1,4 @@
-"""Tiles for signals and time series: the curves, drawn over the colours of the map."""
+"""Tiles for signals and time series: the curves, drawn over the colours of the map, and a forecast after them."""
 
 import torch
 from PIL import Image, ImageDraw
@@ -7,48 +7,91 @@ from torch.nn import functional as F
 
 from probelight.core.attribution import Attribution
 from probelight.core.results.annotated import AnnotatedSamples
-from probelight.output.pictures.colours import CARD, INK, Colour, colourise, is_signed, scaled
+from probelight.output.pictures import lettering
+from probelight.output.pictures.colours import CARD, FAINT, INK, PAPER, Colour, colourise, is_signed, scaled
 from probelight.output.pictures.tiles.images import stretched
 
-WIDTH, HEIGHT = 340, 110
-MOST_CHANNELS = 6
+WIDTH, HEIGHT = 340, 120
+NAMES = 84  # pixels for the channels' names
+MOST_CHANNELS = 4
 CYAN = (0, 190, 220)  # shows on both ends of the sequential scale
+FORECAST = (230, 110, 0)
 OVERSAMPLING = 2  # Pillow draws lines without smoothing
 
 
 class SignalTiles:
-    """Draws the first few channels of each signal over a band in the colours of its map."""
+    """Draws each signal's most attributed channels by name, each over a band in the colours of its own map."""
 
     def __init__(self, annotated: AnnotatedSamples) -> None:
-        signals = annotated.layout.channels_first(annotated.inputs).float().nan_to_num(0, 0, 0)[:, :MOST_CHANNELS]
-        self.curves = [_curves(stretched(signal)) for signal in signals]
+        self.annotated, self.layout = annotated, annotated.layout
+        self.signals = self.layout.channels_first(annotated.inputs).float().nan_to_num(0, 0, 0)
+        count, features = self.signals.shape[1], annotated.naming.features
+        self.names = features if features and len(features) == count else [f"channel {x}" for x in range(count)]
 
     def inputs(self) -> list[Image.Image]:
-        return [_drawn_over(Image.new("RGB", (WIDTH, HEIGHT), CARD), curves, INK) for curves in self.curves]
+        if self.annotated.outcome.series is not None:
+            return [self._forecast(row) for row in range(len(self.signals))]
+        first = list(range(min(self.signals.shape[1], MOST_CHANNELS)))
+        return [self._lanes(signal, first, Image.new("RGB", (1, 1), CARD), INK) for signal in self.signals]
 
     def maps(self, attribution: Attribution) -> list[Image.Image]:
-        signed = is_signed(attribution)
-        levels = scaled(F.adaptive_avg_pool1d(attribution.evidence.float(), WIDTH))
-        bands = [Image.fromarray(row[None]).resize((WIDTH, HEIGHT)) for row in colourise(levels, signed)]
+        signed, evidence = is_signed(attribution), attribution.evidence.float()[:, None].expand_as(self.signals)
+        if attribution.values.shape == self.annotated.inputs.shape:  # a CAM has no channels
+            values = self.layout.channels_first(attribution.values.float())
+            evidence = values if signed else values.abs()
+        ranked = (
+            evidence.abs().nan_to_num(0, 0, 0).sum(2).argsort(dim=1, descending=True, stable=True)[:, :MOST_CHANNELS]
+        )
+        shown = F.adaptive_avg_pool1d(evidence.take_along_dim(ranked[..., None], 1), WIDTH)
         return [
-            _drawn_over(band, curves, INK if signed else CYAN) for band, curves in zip(bands, self.curves, strict=True)
+            self._lanes(signal, channels, Image.fromarray(bands), INK if signed else CYAN)
+            for signal, channels, bands in zip(
+                self.signals, ranked.tolist(), colourise(scaled(shown), signed), strict=True
+            )
         ]
 
+    def _lanes(self, signal: Tensor, channels: list[int], bands: Image.Image, ink: Colour) -> Image.Image:
+        left, lane = NAMES * (len(signal) > 1), HEIGHT // len(channels)
+        tile = Image.new("RGB", (WIDTH, HEIGHT), PAPER)
+        tile.paste(bands.resize((WIDTH - left, HEIGHT), Image.Resampling.NEAREST), (left, 0))
+        for place, (channel, values) in enumerate(zip(channels, stretched(signal[channels]), strict=True)):
+            _draw_curve(tile, values, (left, place * lane, WIDTH, (place + 1) * lane), ink)
+            if left:
+                lettering.write(tile, (2, place * lane + lane // 2 - 9), self.names[channel], left - 4, size=12)
+        return tile
 
-def _curves(signal: Tensor) -> Image.Image:
-    """Draws a signal's curves as a mask, with the channels one below the other."""
-    width, lane = WIDTH * OVERSAMPLING, HEIGHT * OVERSAMPLING / len(signal)
-    if signal.shape[1] > 2 * width:  # too long to draw: its envelope keeps the peaks
-        extremes = [sign * F.adaptive_max_pool1d(sign * signal, width) for sign in (-1, 1)]
-        signal = torch.stack(extremes, 2).flatten(1)
-    mask = Image.new("L", (width, HEIGHT * OVERSAMPLING))
-    across = (torch.arange(signal.shape[1], dtype=signal.dtype) + 0.5) * width / signal.shape[1]
-    for channel, values in enumerate(signal):
-        points = torch.stack([across, (channel + 0.9 - 0.8 * values) * lane], 1)
-        ImageDraw.Draw(mask).line(points.flatten().tolist(), fill=255, width=3)
-    return mask.reduce(OVERSAMPLING)
+    def _forecast(self, row: int) -> Image.Image:
+        """The explained variable's history, if the input has it, and then the truth and the forecast."""
+        outcome = self.annotated.outcome
+        assert outcome.series is not None
+        series, variable = outcome.series[row].float(), 0 if outcome.target is None else int(outcome.target[row])
+        is_input = outcome.variables is not None and int(outcome.variables[row]) == len(self.names)
+        history = self.signals[row, variable] if is_input else series.new_empty(0)
+        values = torch.cat([history, series.flatten()])
+        values = stretched(values.nan_to_num(float(values.nanmean()))[None])[0]
+        history, series = values[: len(history)], values[len(history) :].view_as(series)
+        now = min(round(WIDTH * len(history) / (len(history) + series.shape[1])), 3 * WIDTH // 4)
+        tile, top = Image.new("RGB", (WIDTH, HEIGHT), PAPER), 18
+        tile.paste(CARD, (now, top, WIDTH, HEIGHT))
+        curves = [("history", history, FAINT, 0, now), ("truth", series[1:].flatten(), INK, now, WIDTH)]
+        for place, (name, curve, ink, left, right) in enumerate(
+            [*curves, ("forecast", series[0], FORECAST, now, WIDTH)]
+        ):
+            if len(curve):
+                _draw_curve(tile, curve, (left, top, right, HEIGHT), ink)
+                lettering.write(tile, (4 + 110 * place, 0), name, 100, ink, 13)
+        return tile
 
 
-def _drawn_over(tile: Image.Image, curves: Image.Image, ink: Colour) -> Image.Image:
-    tile.paste(ink, mask=curves)
-    return tile
+def _draw_curve(tile: Image.Image, values: Tensor, box: tuple[int, int, int, int], ink: Colour) -> None:
+    """Draws values from 0 to 1 across the box."""
+    width, height = (box[2] - box[0]) * OVERSAMPLING, (box[3] - box[1]) * OVERSAMPLING
+    if len(values) > 2 * width:  # too long to draw: its envelope keeps the peaks
+        values = torch.stack(
+            [sign * F.adaptive_max_pool1d(sign * values[None], width)[0] for sign in (-1, 1)], 1
+        ).flatten()
+    values = values.repeat(2) if len(values) == 1 else values
+    across = (torch.arange(len(values), dtype=values.dtype) + 0.5) * width / len(values)
+    mask = Image.new("L", (width, height))
+    ImageDraw.Draw(mask).line(torch.stack([across, (0.9 - 0.8 * values) * height], 1).flatten().tolist(), 255, 3)
+    tile.paste(ink, box, mask.reduce(OVERSAMPLING))
