@@ -345,3 +345,32 @@ def test_graphs_and_complex_inputs_are_refused_by_name():
         explain(Model(lambda _, x: x["x"]), {"x": torch.randn(4, 3), "edge_index": torch.zeros(2, 5).long()})
     with pytest.raises(ProbelightError, match=r"is complex.*view_as_real"):
         explain(Model(lambda m, x: m.head(x.abs()), head=mlp(3)), torch.randn(4, 3, dtype=torch.cfloat))
+
+
+def test_bags_of_any_length_are_all_explained():
+    net, bags = mlp(6), [torch.randn(3 + row % 5, 6) for row in range(COUNT)]
+
+    def logits(bag):
+        return (net(bag) * net(bag)[:, :1].softmax(0)).sum(0, keepdim=True)
+
+    maps = watched(
+        lambda m, b: F.cross_entropy(logits(b[0][0]), b[1]), list(zip(bags, Y, strict=True)), 1, net=net
+    ).latest
+    assert sorted(maps["saliency"].index.tolist()) == list(range(PROBE))
+    for values, mask, row in zip(maps["saliency"].values, maps["shap"].mask, maps["saliency"].index, strict=True):
+        assert mask.sum() == len(bags[row])
+        assert_close(values[mask], gradients(lambda x, row=row: logits(x[0])[:, Y[row]], bags[row][None])[0])
+
+
+@pytest.mark.parametrize("own_forward", [False, True])
+def test_sequences_with_time_on_the_first_axis(own_forward):
+    def collate(samples):
+        sequences, labels = zip(*samples, strict=True)
+        return nn.utils.rnn.pad_sequence(sequences), torch.stack(labels)
+
+    net = Model(lambda m, x: m.head(m.rnn(x)[0][-1]), rnn=nn.GRU(2, 5), head=nn.Linear(5, 3))
+    sequences, forward = torch.randn(COUNT, 9, 2), (lambda m, batch: m.net(batch[0])) if own_forward else None
+    monitor = ExplanationMonitor(probe=Probe(indices=range(PROBE)), forward=forward, on_error="raise")
+    module = module_with(lambda m, batch: F.cross_entropy(m.net(batch[0]), batch[1]), net=net)
+    trainer(monitor).validate(module, loader(TensorDataset(sequences, Y), 6, collate_fn=collate), verbose=False)
+    assert_close(monitor.latest["saliency"].values, gradients(lambda x: of_labels(net(x.transpose(0, 1))), sequences))

@@ -1,7 +1,7 @@
 """A batch in any container, from which samples can be taken."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Self
 
@@ -22,11 +22,31 @@ class Batch:
     tree: Any
     size: int
     fields: dict[Path, Any]
+    time_first: frozenset[Path] = frozenset()  # the fields that the loader yields with their first two axes exchanged
 
     @classmethod
     def of(cls, tree: Any, size: int | None = None) -> Self:
         size = _count_samples(tree) if size is None else size
         return cls(tree, size, dict(_find_fields(tree, size)))
+
+    @classmethod
+    def from_loader(cls, tree: Any, size: int | None = None) -> Self:
+        """Also takes sequences with time on the first axis. A field such as the labels then counts the samples."""
+        tensors = trees.tensors(tree)
+        count = size or next((len(x) for x in tensors.values() if x.ndim == 1), None)
+        turned = {path: x.transpose(0, 1) for path, x in tensors.items() if x.ndim <= 3 and x.shape[1:2] == (count,)}
+        steps = {x.shape[1] for x in turned.values()}
+        if not turned or any(len(x) in (steps if x.ndim == 1 else {count}) for x in tensors.values() if x.ndim):
+            return cls.of(tree, size)
+        return replace(cls.of(trees.substitute(tree, turned), count), time_first=frozenset(turned))
+
+    def as_loaded(self, tree: Any) -> Any:
+        """A tree like this batch's, with the axes in the loader's order."""
+        return trees.substitute(tree, {x: trees.member(tree, x).transpose(0, 1).contiguous() for x in self.time_first})
+
+    def from_loaded(self, tree: Any) -> Self:
+        """The inverse of `as_loaded`, as a batch."""
+        return replace(self.of(self.as_loaded(tree), self.size), time_first=self.time_first)
 
     @property
     def tensors(self) -> dict[Path, Tensor]:
@@ -59,7 +79,7 @@ class Batch:
         }
 
     def _with(self, fields: dict[Path, Any], size: int) -> Self:
-        return type(self)(trees.substitute(self.tree, fields), size, fields)
+        return type(self)(trees.substitute(self.tree, fields), size, fields, self.time_first)
 
 
 def is_image_list(node: Any) -> bool:

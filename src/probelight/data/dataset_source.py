@@ -1,7 +1,7 @@
 """Choosing and reading a probe from a data set that can be indexed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from numbers import Integral
@@ -87,11 +87,14 @@ def _samples(request: Request, sampler: Any, seed: int, reader: Reader) -> Sampl
     chosen += [index for _, index in sorted(ranked[:size])]
     others = [index for _, index in ranked[size : size + request.background]]
     if given is not None:
-        background = reader.read(others)[0] if others else None
+        background = reader.read(others)[0][0] if others else None
         return Samples(given.join(background) if background and given.can_join(background) else given, given.size, None)
-    batch, index = reader.read(chosen + others)
-    size = min(len(chosen), batch.size) if index is None else sum(number in chosen for number in index)
-    return Samples(batch, size, index and index[:size])
+    groups = []
+    for batch, index in reader.read(chosen + others):
+        size = min(len(chosen), batch.size) if index is None else sum(number in chosen for number in index)
+        groups += [Samples(batch, size, index and index[:size])] * bool(size)
+    takes_all = request.any_size and all(group.index for group in groups)
+    return replace(groups[0], other_sizes=tuple(groups[1:]) if takes_all else ())
 
 
 def _ranked(

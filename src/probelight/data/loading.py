@@ -1,7 +1,7 @@
 """Reading chosen samples through a copy of the user's loader. It is for a child process, and undoes nothing."""
 
 import copy
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,6 @@ from torch.utils.data import default_collate
 
 from probelight.core import trees
 from probelight.core.batch import Batch, plain
-from probelight.core.messages import ProbelightError
 from probelight.inspection.inputs import refuse_graphs
 from probelight.isolation.patches import as_loader_worker
 
@@ -27,18 +26,17 @@ class Reader:
         for start in range(0, len(indices), self.batch_size):
             yield self.one_batch(indices[start : start + self.batch_size])
 
-    def read(self, indices: Sequence[int]) -> tuple[Batch, list[int] | None]:
-        """All the samples as one batch, and their indices as in `batches`."""
-        parts = list(self.batches(indices))
-        forms = [str(batch.signature()) for batch, _ in parts]
-        if len(set(forms)) > 1 and self.batch_size > 1:
-            return self.one_batch(indices)  # each batch is padded to its own length
-        # A loader of single samples may hold many sizes. Those of the commonest are taken.
-        commonest = Counter(forms).most_common(1)[0][0]
-        parts = [part for part, form in zip(parts, forms, strict=True) if form == commonest]
-        in_order = all(index is not None for _, index in parts)
-        joined = parts[0][0].join(*(batch for batch, _ in parts[1:]))
-        return joined, [number for _, index in parts for number in index or ()] if in_order else None
+    def read(self, indices: Sequence[int]) -> list[tuple[Batch, list[int] | None]]:
+        """All the samples as one batch, and their indices as in `batches`.
+
+        A loader of single samples may hold many sizes. Then there is a batch for each, the largest batch first.
+        """
+        by_form = defaultdict(list)
+        for batch, index in self.batches(indices):
+            by_form[str(batch.signature())].append((batch, index))
+        if len(by_form) > 1 and self.batch_size > 1:
+            return [self.one_batch(indices)]  # each batch is padded to its own length
+        return [_joined(parts) for parts in sorted(by_form.values(), key=len, reverse=True)]
 
     def one_batch(self, indices: Sequence[int]) -> tuple[Batch, list[int] | None]:
         # A copy keeps the loader's class, whose `__iter__` may prepare the batches.
@@ -48,13 +46,16 @@ class Reader:
         tree = trees.map_tensors(next(iter(private)), lambda tensor: plain(tensor).detach())
         self.progress()
         refuse_graphs(tree)
-        batch, in_order = Batch.of(tree, len(indices)), collate.in_order
+        batch, in_order = Batch.from_loader(tree, len(indices)), collate.in_order
         if not batch.fields:
             batch, in_order = Batch.of(tree), False
-        has_inputs = any(getattr(field, "ndim", 2) > 1 for field in batch.fields.values())
-        if not has_inputs and any(x.shape[1:2] == (batch.size,) for x in trees.tensors(tree).values()):
-            raise ProbelightError("The loader's batches have their samples on the second axis. Use `batch_first=True`.")
         return batch, list(indices) if in_order else None
+
+
+def _joined(parts: list[tuple[Batch, list[int] | None]]) -> tuple[Batch, list[int] | None]:
+    in_order = all(index is not None for _, index in parts)
+    joined = parts[0][0].join(*(batch for batch, _ in parts[1:]))
+    return joined, [number for _, index in parts for number in index or ()] if in_order else None
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -24,12 +24,17 @@ class Samples:
     size: int
     index: list[int] | None
     form: Form = "loader"
+    other_sizes: "tuple[Samples, ...]" = ()  # more of the probe, which cannot be joined to it
+
+    @property
+    def contents(self) -> list[Any]:
+        return [group.batch.tree for group in (self, *self.other_sizes)]
 
     @cached_property
     def fingerprint(self) -> str:
         """A digest that tells whether two runs had the same samples, and reveals nothing of them."""
         digest = hashlib.sha256()
-        for _, leaf in trees.leaves(self.batch.tree):
+        for _, leaf in trees.leaves(self.contents):
             if isinstance(leaf, Tensor) and not leaf.is_sparse:
                 digest.update(leaf.flatten().contiguous().view(torch.uint8).numpy().data)
             elif isinstance(leaf, str):
@@ -46,3 +51,4 @@ class Request:
     label: str | int | None
     seed: int
     fresh: bool = False  # other samples at every run
+    any_size: bool = False  # else only those of the commonest size

@@ -138,7 +138,7 @@ class Source:
 
     def _is_worth_keeping(self, samples: Samples) -> bool:
         """Whether a change in the data would be noticed and they are small, or they could not be read alike again."""
-        preview, size = self._preview, sum(x.nbytes for x in trees.tensors(samples.batch.tree).values())
+        preview, size = self._preview, sum(x.nbytes for x in trees.tensors(samples.contents).values())
         if self.request.fresh or preview is None:
             return not self.request.fresh and size <= MOST_KEPT
         return not preview.repeatable or (preview.order is not None and size <= MOST_KEPT)

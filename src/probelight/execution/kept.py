@@ -12,7 +12,8 @@ from probelight.core.messages import Messages
 from probelight.execution.plan import Plan
 from probelight.inspection.call import Call
 from probelight.inspection.outline import outline_of
-from probelight.objectives.choice import checked_classes, fits_labels
+from probelight.objectives.choice import fits_labels
+from probelight.objectives.task import checked_classes
 
 
 class HasPlan(Protocol):

@@ -48,7 +48,7 @@ class Call:
     @classmethod
     def through(cls, module: nn.Module, forward: Forward, batch: Batch) -> Self:
         """The call of a function (module, batch) -> output."""
-        return cls(module, partial(forward, module), batch, batch)
+        return cls(module, lambda tree: forward(module, batch.as_loaded(tree)), batch, batch)
 
     @classmethod
     def direct(

@@ -52,7 +52,7 @@ class Columns(Feed):
         """The user's names are for all columns, or for the block of numbers. Others are named by their arguments."""
         if given is not None and len(given) == sum(len(part.columns) for part in self.parts):
             return given
-        found = []
+        found: list[str] = []
         for part in self.parts:
             own = [part.name] if part.total == 1 else [f"{part.name} {column}" for column in part.columns]
             found += given if given is not None and part.site is None and len(given) == part.total > 1 else own
@@ -158,10 +158,7 @@ def _categories(call: Call, fields: dict[Path, Tensor]) -> list[Part]:
                 break
         else:
             for column, values in enumerate(block.T):
-                site = next(
-                    (site for site, ids in seen.items() if torch.equal(ids.long(), values[:, None].long())), None
-                )
-                if site is not None:
+                for site in [x for x, ids in seen.items() if torch.equal(ids.long(), values[:, None].long())][:1]:
                     found.append(_part(call, path, range(column, column + 1), site))
                     del seen[site]
     return found

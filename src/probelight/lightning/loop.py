@@ -69,10 +69,12 @@ class TrainerLoop(Loop):
             return super().as_step_gets_it(model, samples, loader)
         owners = [owner for owner in (model, self.datamodule) if owner is not None]
         has_hooks = any(not is_framework(getattr(owner, hook).__module__) for owner in owners for hook in BATCH_HOOKS)
-        tree = trees.map_tensors(samples.batch.tree, torch.clone if has_hooks else Tensor.detach)  # they may edit it
+        tree = samples.batch.as_loaded(samples.batch.tree)
+        tree = trees.map_tensors(tree, torch.clone if has_hooks else Tensor.detach)  # they may edit it
         tree = self.trainer.precision_plugin.convert_input(tree)
         tree = internals.before_batch_transfer(model, tree, loader)
-        return Batch.of(self.trainer.strategy.batch_to_device(tree, dataloader_idx=loader), samples.batch.size)
+        tree, size = self.trainer.strategy.batch_to_device(tree, dataloader_idx=loader), samples.batch.size
+        return samples.batch.from_loaded(tree) if samples.batch.time_first else Batch.of(tree, size)
 
     def precision(self, model: nn.Module, batch: Batch) -> AbstractContextManager[Any]:
         """The Trainer's precision, except for a float32 model: under mixed precision single gradients are far off."""

@@ -67,4 +67,4 @@ class Observer:
 
 def _copied(batch: Any) -> Batch:
     with torch.inference_mode(False):
-        return Batch.of(trees.map_tensors(batch, lambda tensor: plain(tensor).detach().clone()))
+        return Batch.from_loader(trees.map_tensors(batch, lambda tensor: plain(tensor).detach().clone()))

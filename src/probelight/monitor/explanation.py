@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from probelight.core.attribution import Attribution
@@ -21,6 +22,18 @@ class Explanation:
     of_predictions: dict[str, Attribution]  # one method's heatmaps for the predicted classes of the mistakes
     beside: dict[str, Tensor]  # the other inputs
     statistics: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by method and name, for each sample
+
+    def with_masks(self) -> Self:
+        """The same, with masks that will mark the padding once it is joined to samples of other sizes."""
+
+        def masked(found: Attribution) -> Attribution:
+            return (
+                found
+                if found.mask is not None
+                else replace(found, mask=torch.ones_like(found.heatmap, dtype=torch.bool))
+            )
+
+        return replace(self, attributions={name: masked(found) for name, found in self.attributions.items()})
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:

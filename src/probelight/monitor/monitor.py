@@ -84,7 +84,8 @@ class Monitor:
         for name, probe in self.probes.items():
             state = self._state(f"{self._prefix}/{name}".rstrip("/"))
             state.name, state.probe = name, probe
-            request = Request(probe, analysis.background, config.label, config.seed, analysis.fresh)
+            any_size = analysis.any_size and ranks.count == 1 and probe.worst is None
+            request = Request(probe, analysis.background, config.label, config.seed, analysis.fresh, any_size)
             state.source = Source(request, self.messages, sampler_of)
 
     def flush(self) -> None:

@@ -39,6 +39,7 @@ class Analysis(Generic[Part]):
     splits: ClassVar[bool] = True  # False where rank zero does all the work
     gathers: ClassVar[bool] = True  # False where the other ranks need nothing but the scalars
     fresh: ClassVar[bool] = False  # it takes other samples at every run
+    any_size: ClassVar[bool] = False  # it measures a part for each size of sample
     background = 0  # how many samples it needs from outside the probe
 
     def check(self, model: nn.Module) -> None:
@@ -81,6 +82,7 @@ class Run:
     state: ProbeState = field(default_factory=ProbeState)
     chunker: Chunker = field(default_factory=Chunker)
     faults: Faults = field(default_factory=lambda: Faults(Messages(), raise_all=True))
+    first_row: int = 0  # of its samples in the probe, which is not 0 for those of another size
 
     @property
     def messages(self) -> Messages:
@@ -100,7 +102,7 @@ class Run:
             state.forget_model()
             return None
         with self.faults.guard(f"Reporting{state.label}"):
-            results = analysis.conclude(self, [parts[0] for parts in gathered if parts])
+            results = analysis.conclude(self, [part for parts in gathered for part in parts or ()])
             return replace(results, check=check.text if check else UNCHECKED)
         return None
 
@@ -119,21 +121,29 @@ class Run:
         return Passes(call, plan, self.chunker, seed, self.messages)
 
     def _measure_in_isolation(self, analysis: Analysis[Part]) -> list[Part]:
-        """This rank's part, in a list that is empty if there is none."""
-        loop, ranks, state = self.loop, self.loop.ranks, self.state
-        step = loop.step_of(self.model, state.probe.loader)
-        with loop.isolated(self.model, self.config.seed):
+        """This rank's part for each size of sample."""
+        parts, run = [], self
+        with self.loop.isolated(self.model, self.config.seed):
+            for samples in (self.samples, *self.samples.other_sizes):
+                run = replace(run, samples=samples)
+                parts += run._measure(analysis)
+                run = replace(run, first_row=run.first_row + samples.size)
+        return parts
+
+    def _measure(self, analysis: Analysis[Part]) -> list[Part]:
+        loop, ranks, loader = self.loop, self.loop.ranks, self.state.probe.loader
+        with ranks.alone():
+            batch = loop.as_step_gets_it(self.model, self.samples, loader)
+        with loop.precision(self.model, batch):
             with ranks.alone():
-                batch = loop.as_step_gets_it(self.model, self.samples, state.probe.loader)
-            with loop.precision(self.model, batch):
-                with ranks.alone():
-                    call = self._call(step, batch, analysis.wish(self.config))
-                    if call is not None and ranks.count > 1:  # at every run: a model may begin to talk after a warm-up
-                        call.function(call.arguments.take([0, 0]).tree)
-                if call is None:
-                    return []
+                call = self._call(loop.step_of(self.model, loader), batch, analysis.wish(self.config))
+                if call is not None and ranks.count > 1:  # at every run: a model may begin to talk after a warm-up
+                    call.function(call.arguments.take([0, 0]).tree)
+            if call is None:
+                return []
+            if not self.first_row:
                 self._notice_change(call, analysis.fresh)
-                return [analysis.measure(self, call)]
+            return [analysis.measure(self, call)]
 
     def _call(self, step: Step | None, batch: Batch, wish: Wish) -> Call | None:
         """The model bound to the samples. None where the check has failed, or must wait for a real step."""

@@ -1,7 +1,5 @@
 """Choosing the task, the labels and the class to explain."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +22,7 @@ from probelight.objectives.objective import MADE_BY_STEP, Objective
 from probelight.objectives.regression import RawOutput, Regression
 from probelight.objectives.segmentation import Segmentation
 from probelight.objectives.spans import span_objective
-from probelight.objectives.task import Task
+from probelight.objectives.task import Task, checked_classes
 from probelight.objectives.tokens import token_objective
 
 TASKS = {task.name: task for task in (Multiclass, Binary, Multilabel, Regression, Segmentation, Detection)}
@@ -55,13 +53,7 @@ def find_objective(
                 raise
             return Objective(None, None, None, target)
         if isinstance(feed, Tokens) and readout.by_token:
-            found = token_objective(call, feed, readout, config)
-            is_class = isinstance(target, int | Tensor)
-            return (
-                replace(found, target=checked_classes(target, found.task, call.size))
-                if is_class and found.task
-                else found
-            )
+            return token_objective(call, feed, readout, config)
         tasks = _possible_tasks(readout, family, config)
 
     candidates, from_step = _label_candidates(call, feed.path, tasks, family, config)
@@ -170,16 +162,3 @@ def _match_labels(
 def _largest_class(task: Task, labels: Tensor) -> int:
     classes = task.label_classes(labels)
     return 0 if classes is None else int(classes.max())
-
-
-def checked_classes(target: int | Tensor, task: Task, size: int, holds: Callable[[Tensor], bool] = bool) -> Tensor:
-    """A class for each sample, in range even if `holds` only assumes so: on a GPU, any other ruins the process."""
-    given, count = torch.as_tensor(target).detach().flatten(), task.classes
-    classes = given.long().clamp(0, None if count is None else count - 1)
-    fits = len(given) in (1, size) and (bool if given.is_cpu else holds)((given == classes).all())
-    if not fits and (len(given) not in (1, size) or (given != given.long()).any()):
-        raise ArgumentError(f"`target` must hold one class, or one for each of the {size} samples, as whole numbers.")
-    if not fits:
-        value = int(given[given != classes][0])
-        raise ArgumentError(f"`target` class {value} is out of range: the model has {count} classes, from 0.")
-    return classes.expand(size)

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from probelight.core.layout import Shape
+from probelight.core.messages import ArgumentError
 from probelight.core.outcome import Outcome
 from probelight.core.results.naming import Naming
 from probelight.inspection.call import Call
@@ -63,3 +65,16 @@ class Task:
 
 def are_whole(labels: Tensor) -> bool:
     return not labels.is_floating_point() or bool((labels == labels.round()).all())
+
+
+def checked_classes(target: int | Tensor, task: Task, size: int, holds: Callable[[Tensor], bool] = bool) -> Tensor:
+    """A class for each sample, in range even if `holds` only assumes so: on a GPU, any other ruins the process."""
+    given, count = torch.as_tensor(target).detach().flatten(), task.classes
+    classes = given.long().clamp(0, None if count is None else count - 1)
+    fits = len(given) in (1, size) and (bool if given.is_cpu else holds)((given == classes).all())
+    if not fits and (len(given) not in (1, size) or (given != given.long()).any()):
+        raise ArgumentError(f"`target` must hold one class, or one for each of the {size} samples, as whole numbers.")
+    if not fits:
+        value = int(given[given != classes][0])
+        raise ArgumentError(f"`target` class {value} is out of range: the model has {count} classes, from 0.")
+    return classes.expand(size)

@@ -1,6 +1,7 @@
 """Tasks with an answer for each token: language models and taggers. One position of each text is explained."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from probelight.inspection.labels import label_fields, same_numbers
 from probelight.inspection.outputs import Readout
 from probelight.objectives.classification import Multiclass
 from probelight.objectives.objective import MADE_BY_STEP, Objective
-from probelight.objectives.task import Chooser, Task, are_whole
+from probelight.objectives.task import Chooser, Task, are_whole, checked_classes
 
 
 @dataclass(frozen=True)
@@ -102,13 +103,15 @@ def token_objective(call: Call, feed: Tokens, readout: Readout, config: Config) 
         path, labels = next(((path, x) for path, x in fields if task.fits(x)), (None, None))
     is_aligned = readout.shape[2 - readout.axis] == ids.shape[1]
     task = replace(task, has_labels=labels is not None, ahead=0 if is_aligned else None)
-    vocabulary = call.module.get_submodule(feed.embedding).num_embeddings
+    vocabulary: Any = call.module.get_submodule(feed.embedding).num_embeddings
     if 0.9 * vocabulary <= task.classes and task.classes > ids.max():
         shifts = labels is not None and not from_step and _are_tokens(labels, ids)
         is_causal = labels is None or shifts or _are_tokens(labels[:, : ids.shape[1] - 1], ids[:, 1:])
         ahead = 1 if is_causal else task.ahead
         task = LanguageModelling(readout.shape, readout.axis, feed, task.has_labels, ahead, shifts)
-    return Objective(task, readout, path, config.target, from_step)
+    target: Any = config.target
+    target = checked_classes(target, task, call.size) if isinstance(target, int | Tensor) else target
+    return Objective(task, readout, path, target, from_step)
 
 
 def _are_tokens(labels: Tensor, ids: Tensor) -> bool:

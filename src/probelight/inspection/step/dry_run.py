@@ -59,7 +59,7 @@ class Step:
 
         Returns the recording, and what the step has logged or returned by then.
         """
-        tree = batch.take(range(batch.size)).tree
+        tree = batch.as_loaded(batch.take(range(batch.size)).tree)
         recorder = StepRecorder(self.model, tree, batch, self.trained)
         reported: dict[str, Any] = {}
         seen_model = seen_loss = False

@@ -65,15 +65,28 @@ class StepRecorder(Interceptor):
         self._written: set[UntypedStorage | None] = set()
         self._lists: list[tuple[list[Any], Value]] = []
         for path, part in Batch.of(batch, copy.size).fields.items():
+            if path in copy.time_first:
+                continue
             if isinstance(part, list | tuple):
                 self._lists.append((list(part), Value((len(part),), None, field=path, fields=frozenset([path]))))
             for inner, tensor in trees.tensors(part).items():
                 origin = {"field": path + inner, "fields": frozenset([path]), "single": bool(inner)}
                 self._assign(tensor, _value_like(tensor, **origin))
+        for path in copy.time_first:
+            self._assign(trees.member(batch, path), self._turned(path, copy.fields[path], trees.member(batch, path)))
         lists = [part for part in copy.fields.values() if not isinstance(part, Tensor)]
         in_python = [leaf for part in lists for _, leaf in trees.leaves(part[:1])]
         self._has_texts = any(isinstance(leaf, str | bytes) for leaf in in_python)
         self._read_numbers = any(isinstance(leaf, int | float | np.ndarray | np.number) for leaf in in_python)
+
+    def _turned(self, path: Path, field: Tensor, real: Tensor) -> Value:
+        """The value of a field with time first, as if the step had made it from the one with samples first."""
+        assert self.recording is not None
+        source = _value_like(field, field=path, fields=frozenset([path]))
+        event = Event(len(self.recording.events), _time_first, None, ((None,), {}), {(0, 0): source}, in_step=False)
+        event.outputs[()] = _value_like(real, producer=event, fields=source.fields)
+        self.recording.events.append(event)
+        return event.outputs[()]
 
     def start(self) -> None:
         self._watch.start()
@@ -302,3 +315,7 @@ def _written_by(operation: Operation) -> Tensor | None:
 
 def _is_of_one_sample(value: Value | None) -> bool:
     return value is not None and any(source.single for source in sources_of([value]))
+
+
+def _time_first(samples: Tensor) -> Tensor:
+    return samples.transpose(0, 1).contiguous()

@@ -12,7 +12,7 @@ from probelight.core.attribution import Attribution
 from probelight.core.messages import require_count
 from probelight.core.results.annotated import AnnotatedSamples
 from probelight.core.results.results import Results
-from probelight.core.rows import on_host, sent, spaced
+from probelight.core.rows import on_host, padded_cat, sent, spaced
 from probelight.execution.assumptions import Assumptions
 from probelight.inspection.call import Call
 from probelight.inspection.regions import RegionSpec, region_fields, regions_in
@@ -42,6 +42,8 @@ class RankMaps:
 class Explanations(Analysis[RankMaps]):
     """Makes each method's maps of the probe, split over the ranks, and their statistics."""
 
+    any_size = True
+
     def __init__(
         self,
         methods: Sequence[MethodSpec] | MethodSpec | None = None,
@@ -61,23 +63,26 @@ class Explanations(Analysis[RankMaps]):
     def measure(self, run: Run, call: Call) -> RankMaps:
         size, worst, ranks = run.samples.size, run.state.probe.worst, run.loop.ranks
         probe = call.take(range(size))
-        planned = run.state.plan = run.state.plan or self._prepare(run, probe)
+        planned = self._prepare(run, probe) if run.first_row or not run.state.plan else run.state.plan
+        run.state.plan = run.state.plan or planned
         chosen = range(size) if worst is None else planned.worst(probe, worst, run.chunker)
         rows = [chosen[place] for place in ranks.rows_among(len(chosen))]
         if not rows:
             return RankMaps(None)
-        background = self._background(run, call)
+        background, in_probe = self._background(run, call), [run.first_row + row for row in rows]
 
         def work(assumptions: Assumptions) -> Explanation:
-            return self._with_statistics(run, rows, planned.run(probe, rows, background, run.chunker, assumptions))
+            return self._with_statistics(run, in_probe, planned.run(probe, rows, background, run.chunker, assumptions))
 
         explanation: Explanation = planned.verified(work, on_host)
-        return RankMaps(explanation, rows, self._objects(run, probe, explanation) if ranks.rank == 0 else None)
+        return RankMaps(explanation, in_probe, self._objects(run, probe, explanation) if ranks.rank == 0 else None)
 
     def conclude(self, run: Run, parts: list[RankMaps]) -> Results:
         rows = [row for part in parts for row in part.rows]
-        explanation = Explanation.concatenate([part.explanation for part in parts if part.explanation])
-        index = None if run.samples.index is None else [run.samples.index[row] for row in rows]
+        explanations, groups = [part.explanation for part in parts if part.explanation], run.samples.other_sizes
+        explanation = Explanation.concatenate([x.with_masks() for x in explanations] if groups else explanations)
+        known = [number for group in (run.samples, *groups) for number in group.index or ()]
+        index = [known[row] for row in rows] if known else None
         found_at = None if index is None else torch.tensor(index)
         maps = {name: replace(found, index=found_at) for name, found in explanation.attributions.items()}
         flat, plan = with_others(maps), run.state.plan.plan
@@ -90,7 +95,8 @@ class Explanations(Analysis[RankMaps]):
             own = own if plan.objective.task is None else plan.objective.task.named(own, outcome)
             samples = AnnotatedSamples(explanation.inputs, mask, plan.layout, outcome, index, own)
             results.beside = annotated_beside(samples, explanation.beside, maps, plan, naming)
-            results.samples, objects = samples, parts[0].objects
+            masks = [part.objects for part in parts if part.objects is not None]
+            results.samples, objects = samples, padded_cat(masks) if masks else None
             _remark_on(run, samples, maps)
             with run.faults.guard("Computing the statistics"):
                 self._add_statistics(run, results, explanation, None if objects is None else objects[rows])
@@ -99,7 +105,9 @@ class Explanations(Analysis[RankMaps]):
         return results
 
     def _prepare(self, run: Run, probe: Call) -> MethodPlan:
-        planned = MethodPlan(probe, self.methods, run.config, run.messages, self._methods_are_default, run.faults.guard)
+        # A sample's size must not change its kind, as that of a bag with as many instances as features would.
+        config = replace(run.config, kind=run.state.plan.plan.layout.kind) if run.first_row else run.config
+        planned = MethodPlan(probe, self.methods, config, run.messages, self._methods_are_default, run.faults.guard)
         planned.plan = replace(planned.plan, trains_in_bfloat16=run.loop.trains_in_bfloat16)
         planned.statistics, planned.shows_mistakes = self.summary.on_model, not run.config.private
         return planned
