@@ -1,6 +1,6 @@
 """Replaying a step that works only at its own batch size, such as one that takes a bag or slides a window."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,15 +10,24 @@ from probelight.core import trees
 from probelight.core.batch import Batch
 
 
-def in_batches(run: Callable[[Any], Any], size: int, arguments: dict[Any, Any]) -> Any:
-    """Runs `size` samples at a time, and joins the results. The last batch is filled up with its last sample."""
+def run_in_batches(run: Callable[[Any], Any], size: int, arguments: dict[Any, Any]) -> Any:
+    """Runs `size` samples at a time, and joins the results that have a row for each."""
     count = len(next(iter(arguments.values())))
-    batch, parts = Batch.of(arguments, count), []
-    for start in range(0, count, size):
-        output = run(batch.take([min(row, count - 1) for row in range(start, start + size)]).tree)
-        parts.append(trees.tensors(output))
+    outputs = [run(batch.tree) for batch in _batches(Batch.of(arguments, count), size)]
+    parts = list(map(trees.tensors, outputs))
     rows = {path: [part[path] for part in parts] for path, x in parts[0].items() if x.shape[:1] == (size,)}
-    return trees.substitute(output, {path: torch.cat(each)[:count] for path, each in rows.items()})
+    return trees.substitute(outputs[0], {path: torch.cat(each)[:count] for path, each in rows.items()})
+
+
+def prepare_in_batches(prepare: Callable[[Batch], Batch], size: int, samples: Batch) -> Batch:
+    first, *others = map(prepare, _batches(samples, size))
+    return first.join(*others).take(range(samples.size))
+
+
+def _batches(samples: Batch, size: int) -> Iterator[Batch]:
+    """The last is filled up with its last sample."""
+    for start in range(0, samples.size, size):
+        yield samples.take([min(row, samples.size - 1) for row in range(start, start + size)])
 
 
 class Recomputed(torch.autograd.Function):

@@ -12,6 +12,7 @@ from probelight.core.layout import Shape
 from probelight.core.messages import ProbelightError, unknown
 from probelight.inspection import names
 from probelight.inspection.call import Call
+from probelight.inspection.step.batches import prepare_in_batches
 from probelight.inspection.step.dry_run import Step
 from probelight.inspection.step.program import PASS_FORWARD, Program, caught_labels, without_ignored
 from probelight.inspection.step.recording import Event, Recording, upstream_events
@@ -81,11 +82,8 @@ class CheckedStep:
             other_sizes = _sizes(batch) != _sizes(program.recording.batch) and has_sizes(
                 program.input_events + program.label_events
             )
-            with torch.no_grad():
-                if self.way == "replay" and not other_sizes:
-                    batch = program.prepare(batch, (program.size, batch.size) if self.resize else None)
-                else:
-                    batch = self.prepared_in(self.step.record(batch)[0])
+            prepare = partial(self._prepare, replays=self.way == "replay" and not other_sizes)
+            batch = prepare_in_batches(prepare, program.size, batch) if self.own_size else prepare(batch)
         call = program.call(self.step.model, batch, self.resize, self.own_size)
         recorded = [x.shape[1:] for x in program.inputs.values() if x.dtype]
         if has_sizes(program.model_events) and recorded != [x.shape[1:] for x in call.arguments.tensors.values()]:
@@ -97,6 +95,12 @@ class CheckedStep:
                     )
             return self._through_step(call.batch)  # it may hold the length of another batch
         return call
+
+    @torch.no_grad()
+    def _prepare(self, batch: Batch, replays: bool) -> Batch:
+        if replays:
+            return self.program.prepare(batch, (self.program.size, batch.size) if self.resize else None)
+        return self.prepared_in(self.step.record(batch)[0])
 
     def _irregular(self) -> ProbelightError:
         return ProbelightError(f"`{self.step.name}` does not call the model in the same way each time. {PASS_FORWARD}")

@@ -1,5 +1,6 @@
 """Finding a way to call the model that gives the recorded step's scores."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -38,17 +39,7 @@ def check_step(step: Step, recording: Recording, wish: Wish, can_collect: bool) 
     program, failure = programs[0], ""
     if program.use.family == "embeddings" and wish.needs_score and not wish.whole_output:
         raise ProbelightError(EMBEDDINGS)
-    reads_sizes = any(event.after_size for event in recording.events)
-    ways = _ways(program, can_collect)
-    attempts = [
-        (way, resize, False)
-        for way in ways
-        for resize in ((True, False) if reads_sizes and way != "whole step" else (False,))
-    ]
-    at_own_size = [
-        (way, False, True) for way in ways if way != "whole step" and not has_batch_numbers(program.model_events)
-    ]
-    for way, resize, own_size in at_own_size + attempts if program.windows else attempts + at_own_size:
+    for way, resize, own_size in _attempts(program, can_collect):
         checked = CheckedStep(step, wish, program, way, resize, False, *describe(step.name, programs, way), own_size)
         try:
             verdict = _check(checked)
@@ -65,6 +56,16 @@ def check_step(step: Step, recording: Recording, wish: Wish, can_collect: bool) 
         f"Our pass does not give the scores of the real `{step.name}`{failure}, so nothing is drawn. A sample's scores "
         f"may depend on the rest of its batch, or on state that the step sets and takes back. {PASS_FORWARD}"
     )
+
+
+def _attempts(program: Program, can_collect: bool) -> Iterator[tuple[Way, bool, bool]]:
+    """Each way, with whether it exchanges the batch size and whether it keeps to the recorded one."""
+    reads_sizes = any(event.after_size for event in program.recording.events)
+    for way in _ways(program, can_collect):
+        is_replayed = way != "whole step"
+        at_any_size = [(way, resize, False) for resize in ((True, False) if reads_sizes and is_replayed else (False,))]
+        at_own_size = [(way, False, True)] * (is_replayed and not has_batch_numbers(program.model_events))
+        yield from at_own_size + at_any_size if program.windows else at_any_size + at_own_size
 
 
 def _ways(program: Program, can_collect: bool) -> list[Way]:

@@ -14,7 +14,7 @@ from probelight.core.messages import ProbelightError
 from probelight.core.outcome import NO_LABEL
 from probelight.core.trees import Path
 from probelight.inspection.call import Call, Supervision, parameters_of
-from probelight.inspection.step.batches import in_batches
+from probelight.inspection.step.batches import run_in_batches
 from probelight.inspection.step.recording import Event, Recording, Value, sources_of, upstream_events
 from probelight.inspection.step.replay import fields_of, has_batch_numbers, replay, trims
 from probelight.inspection.step.uses.use import Use, output_behind
@@ -89,7 +89,7 @@ class Program:
         aliases: dict[Path, list[Hashable]] = {(key,): own for key, own in self.aliases.items()}
         supervision = self.supervision(targets)
         function = partial(self._run, resize=resize)
-        function = partial(in_batches, function, self.size) if own_size else function
+        function = partial(run_in_batches, function, self.size) if own_size else function
         return Call(model, function, arguments, batch, (), aliases, supervision, without_ignored(labels, use))
 
     def supervision(self, targets: Collection[Path]) -> Supervision:
