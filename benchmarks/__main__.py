@@ -19,6 +19,7 @@ BENCHMARKS = [
     "statistics",
     "other_callbacks",
     "models",
+    "more_models",
     "release",
     "explainer",
     "cost",

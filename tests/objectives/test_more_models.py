@@ -15,6 +15,7 @@ from torch.utils.data import StackDataset, TensorDataset
 
 from probelight import ExplanationMonitor, Probe, ProbelightError, explain, load_history
 from probelight.methods import GradientSHAP, IntegratedGradients
+from probelight.metrics import Deletion
 from probelight.output.pictures.sheets import Sheets
 from probelight.output.pictures.tiles.volumes import VolumeTiles
 from tests.support.logs import pixels, read_tensorboard
@@ -290,6 +291,7 @@ def test_a_spectrogram_made_in_the_model_is_explained_and_drawn_upright(form):
     assert_close(maps["saliency"].values, gradients(lambda x: of_labels(body(x)), shaped(spectrogram(waves))))
     tile = Sheets(load_history("maps")[0].annotated(""), maps, "").inputs[0]
     assert np.asarray(tile).mean((1, 2)).argmax() > 0.75 * tile.height
+    assert Deletion(2)(maps["saliency"], net, waves[:PROBE]).isfinite()
     assert explain(net, waves, "saliency", input="x")["saliency"].values.shape == waves.shape
 
 
@@ -374,3 +376,46 @@ def test_sequences_with_time_on_the_first_axis(own_forward):
     module = module_with(lambda m, batch: F.cross_entropy(m.net(batch[0]), batch[1]), net=net)
     trainer(monitor).validate(module, loader(TensorDataset(sequences, Y), 6, collate_fn=collate), verbose=False)
     assert_close(monitor.latest["saliency"].values, gradients(lambda x: of_labels(net(x.transpose(0, 1))), sequences))
+
+
+def test_one_text_is_no_table_and_equal_categories_keep_their_places():
+    net, ids = hf.BertForSequenceClassification(hf.BertConfig(**BERT)).eval(), torch.randint(1, 50, (2, 6))
+    alone, together = (explain(net, {"input_ids": x}, "saliency", target=0)["saliency"] for x in (ids[:1], ids))
+    assert_close(alone.values, together.values[:1])
+
+    users, items = nn.Embedding(2, 3), nn.Embedding(2, 3)
+    net = Model(lambda m, x: 5 * m.items(x["item"]) + m.users(x["user"]), users=users, items=items)
+    found = explain(net, dict.fromkeys(["user", "item"], torch.ones(2).long()), "saliency", target=0)["saliency"]
+    assert found.values[0, :, 0].tolist() == [1, 5]
+
+
+def test_a_mask_of_floats_is_no_input_of_its_own():
+    class Pooling(nn.Module):
+        def forward(self, steps, valid):
+            return (steps * valid[..., None]).sum(1)
+
+    steps, valid = torch.randn(4, 6, 3), torch.ones(4, 6).tril(2)
+    maps = explain(Pooling(), (steps, valid), IntegratedGradients(2), target=0)
+    assert list(maps) == ["integrated_gradients"]
+    assert_close(maps["integrated_gradients"].values[..., 0], steps[..., 0] * valid)
+
+
+def test_a_translation_is_explained_at_its_own_last_token_whatever_the_sources_padding():
+    config = hf.T5Config(
+        vocab_size=50, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, decoder_start_token_id=0
+    )
+    net, (ids, mask), labels = hf.T5ForConditionalGeneration(config), padded_texts(), torch.randint(1, 50, (COUNT, 9))
+    found = hugging_face(net, input_ids=ids, attention_mask=mask, labels=labels)
+
+    def score(vectors):
+        return of_labels(
+            net(inputs_embeds=vectors, attention_mask=mask[:PROBE], labels=labels[:PROBE]).logits[:, -1], labels[:, -1]
+        )
+
+    assert_close(found.values, gradients(score, net.shared(ids)))
+
+
+def test_a_model_that_mixes_a_batch_of_two_is_still_refused():
+    net = Model(lambda m, x: m.head(x - x.mean(0)), head=mlp(4))
+    with pytest.raises(ProbelightError, match="does not give the scores"):
+        watched(lambda m, b: F.cross_entropy(m.net(b[0]), b[1]), TensorDataset(torch.randn(COUNT, 4), Y), 2, net=net)

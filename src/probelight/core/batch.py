@@ -36,7 +36,8 @@ class Batch:
         count = size or next((len(x) for x in tensors.values() if x.ndim == 1), None)
         turned = {path: x.transpose(0, 1) for path, x in tensors.items() if x.ndim <= 3 and x.shape[1:2] == (count,)}
         steps = {x.shape[1] for x in turned.values()}
-        if not turned or any(len(x) in (steps if x.ndim == 1 else {count}) for x in tensors.values() if x.ndim):
+        others = [x for path, x in tensors.items() if x.ndim and path not in turned]
+        if not turned or count in steps or any(len(x) in steps or (x.ndim > 1 and len(x) == count) for x in others):
             return cls.of(tree, size)
         return replace(cls.of(trees.substitute(tree, turned), count), time_first=frozenset(turned))
 

@@ -41,7 +41,9 @@ class Probe:
         self.indices = None if indices is None else _whole_numbers(indices)
         batch = loaded("batch", batch)
         # A copy, so that the probe stays the same whatever becomes of the user's tensors.
-        self.batch = None if batch is None else Batch.of(trees.map_tensors(batch, lambda x: x.detach().cpu().clone()))
+        self.batch = (
+            None if batch is None else Batch.from_loader(trees.map_tensors(batch, lambda x: x.detach().cpu().clone()))
+        )
         if self.indices is not None:
             size = len(self.indices)
         elif self.batch is not None:

@@ -1,5 +1,6 @@
 """Taking a probe from validation's own batches."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,7 @@ class StreamSource:
         if any(place >= len(self._index) for place in order):
             with torch.inference_mode(False):
                 copy = Batch.of(trees.map_tensors(batch.tree, lambda x: x.detach().to("cpu", copy=True)), batch.size)
+                copy = replace(copy, time_first=batch.time_first)
                 self._pool = (copy if self._pool is None else self._pool.join(copy)).take(order)
             self._classes, self._index = [classes[place] for place in order], [index[place] for place in order]
 

@@ -33,7 +33,8 @@ def as_inputs(passes: Passes, given: Tensor, option: str) -> Tensor:
     inputs = passes.plan.feed.convert(passes.call, sent(given.detach(), passes.inputs.device).clone())
     if inputs.shape[1:] != passes.inputs.shape[1:]:
         expected = ", ".join(map(str, passes.inputs.shape[1:]))
-        raise ArgumentError(f"`{option}` has shape {tuple(given.shape)}. Pass one of shape (n, {expected}).")
+        hint = ", or `input=` with the argument that it is for" * (len(passes.call.arguments.tensors) > 1)
+        raise ArgumentError(f"`{option}` has shape {tuple(given.shape)}. Pass one of shape (n, {expected}){hint}.")
     return widened(inputs.to(passes.inputs.dtype))
 
 

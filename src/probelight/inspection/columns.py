@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -128,40 +128,62 @@ def _block(call: Call, part: Part) -> Tensor:
 
 
 def _categories(call: Call, fields: dict[Path, Tensor]) -> list[Part]:
-    """The columns of integers that embeddings read: one at a time, or together with an offset for each."""
+    """The columns of integers that embeddings read: one at a time, or together with an offset for each.
+
+    Equal values prove nothing, so each column is moved by a step of its own, to see where that arrives.
+    """
     if not fields or not any(isinstance(part, nn.Embedding) for part in call.module.modules()):
         return []
-    some, seen = call.take([row % call.size for row in range(max(min(call.size, 16), 2))]), {}
-
-    def note(site: Site, ids: Tensor, output: Tensor) -> Tensor:
-        seen[site] = ids.clone()
-        return output
-
-    with torch.no_grad(), _embeddings_watched(call.module, note):
-        some.function(some.arguments.take(range(some.size)).tree)
-    found = []
-    seen = {site: ids.reshape(some.size, -1) for site, ids in seen.items() if ids.shape[:1] == (some.size,)}
+    some = call.take([row % call.size for row in range(max(min(call.size, 8), 2))])
+    seen, arguments, steps = _ids_read(some, {}), some.arguments, {}
     for path in fields:
-        block = some.arguments.fields[path].reshape(some.size, -1)
-        is_named = any(map(names.is_categories, call.names_of(path)))
-        for site, ids in list(seen.items()):
-            offsets = ids - block if ids.shape == block.shape else None
-            # Ids that go whole and unchanged into one embedding are a text, unless their name says otherwise.
-            if (
-                offsets is not None
-                and block.shape[1] > 1
-                and (offsets == offsets[0]).all()
-                and (is_named or offsets[0].diff().any())
-            ):
-                found.append(_part(call, path, range(block.shape[1]), site))
-                del seen[site]
-                break
-        else:
-            for column, values in enumerate(block.T):
-                for site in [x for x, ids in seen.items() if torch.equal(ids.long(), values[:, None].long())][:1]:
-                    found.append(_part(call, path, range(column, column + 1), site))
-                    del seen[site]
+        field = arguments.fields[path]
+        if _may_be_categories(field.reshape(some.size, -1), seen, any(map(names.is_categories, call.names_of(path)))):
+            steps[path] = torch.arange(field[0].numel()) + 1 + sum(map(len, steps.values()))
+            arguments = arguments.replace(path, field + steps[path].to(field).view(field.shape[1:]))
+    moved = _ids_read(replace(some, arguments=arguments), seen) if steps else {}
+    arrived = {site: (ids - seen[site])[:1].flatten().tolist() for site, ids in moved.items() if ids.ndim}
+    found = []
+    for path, own in ((path, x.tolist()) for path, x in steps.items()):
+        parts = [range(len(own))] if own in arrived.values() else [range(x, x + 1) for x in range(len(own))]
+        for columns in parts:
+            sites = [site for site, step in arrived.items() if step == own[columns.start : columns.stop]]
+            found += [_part(call, path, columns, site) for site in sites[:1]]
     return found
+
+
+def _may_be_categories(block: Tensor, seen: dict[Site, Tensor], is_named: bool) -> bool:
+    """Ids that go whole and unchanged into one embedding are a text, unless their name says otherwise."""
+    read = [ids.reshape(len(block), -1).long() for ids in seen.values() if ids.shape[:1] == (len(block),)]
+    offsets = [ids - block for ids in read if ids.shape == block.shape]
+    is_text = block.shape[1] > 1 and not is_named and any(not x.any() for x in offsets)
+    alone = any(ids.shape[1] == 1 and bool((ids == block).all(0).any()) for ids in read)
+    return not is_text and (
+        alone or any(bool((x == x[0]).all()) and (is_named or bool(x[0].diff().any())) for x in offsets)
+    )
+
+
+@torch.no_grad()
+def _ids_read(call: Call, valid: dict[Site, Tensor]) -> dict[Site, Tensor]:
+    """What each embedding is given in one pass. Where `valid` has ids, it looks those up instead."""
+    seen: dict[Site, Tensor] = {}
+    calls: Counter[str] = Counter()
+
+    def hook(name: str, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        calls[name] += 1
+        if args:
+            seen[name, calls[name]] = args[0].clone()
+        return (valid[name, calls[name]], *args[1:]) if (name, calls[name]) in valid else args
+
+    with ExitStack() as hooks:
+        for name, part in _embeddings(call.module):
+            hooks.enter_context(part.register_forward_pre_hook(partial(hook, name)))
+        call.function(call.arguments.take(range(call.size)).tree)
+    return seen
+
+
+def _embeddings(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(name, part) for name, part in model.named_modules() if isinstance(part, nn.Embedding)]
 
 
 @contextmanager
@@ -174,7 +196,6 @@ def _embeddings_watched(model: nn.Module, edit: Callable[[Site, Tensor, Tensor],
         return edit((name, calls[name]), args[0], output) if args else output
 
     with ExitStack() as hooks:
-        for name, part in model.named_modules():
-            if isinstance(part, nn.Embedding):
-                hooks.enter_context(part.register_forward_hook(partial(hook, name), prepend=True))
+        for name, part in _embeddings(model):
+            hooks.enter_context(part.register_forward_hook(partial(hook, name), prepend=True))
         yield

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from probelight.core.config import Config
 from probelight.core.layout import Kind, Layout
-from probelight.core.messages import Messages, ProbelightError
+from probelight.core.messages import ArgumentError, Messages, ProbelightError
 from probelight.inspection import names
 from probelight.inspection.call import Call
 from probelight.inspection.columns import find_columns
@@ -63,9 +63,11 @@ def all_inputs(call: Call, config: Config, messages: Messages) -> Explained:
         main = table
     if table is not None and (main.path in table.paths or config.input is not None):
         main = table
-    found = _traced(call, main, config.kind, messages)
-    if spectrogram := find_spectrogram(call, main, found.trace):
-        found = _traced(call, spectrogram, config.kind, messages)
+    traced, found = trace(call, main), None
+    if spectrogram := find_spectrogram(call, main, traced):
+        with suppress(ArgumentError):  # `kind` is that of the waveform
+            found = _traced(call, spectrogram, config.kind, messages)
+    found = found or _traced(call, main, config.kind, messages, traced)
     if config.input is not None or isinstance(main, ImageList):
         return found
     return replace(found, sides=_sides(call, [x for x in (*feeds, table) if x and x.path not in main.paths], main))
@@ -89,18 +91,20 @@ def _sides(call: Call, feeds: list[Feed], main: Feed) -> tuple[Side, ...]:
 
 
 def _is_bookkeeping(call: Call, feed: Feed, main: Feed) -> bool:
-    """Whether it is empty, a label, a length or weight, or a copy of the main input."""
+    """Whether it is empty, a label, a length or weight, or a mask over the main input."""
     field, name = call.arguments.fields[feed.path], call.names_of(feed.path)[0]
-    is_count = (
-        field.is_floating_point() and field[0].numel() == 1 and len(feed.paths) == 1 and names.is_identifier(name)
-    )
-    return (
-        not field.numel() or is_count or names.is_label(name) or same_numbers(field, call.arguments.fields[main.path])
-    )
+    if not field.numel() or names.is_label(name):
+        return True
+    if not field.is_floating_point():  # a copy of a text would be embedded in the same call
+        return same_numbers(field, call.arguments.fields[main.path])
+    if field[0].numel() == 1:
+        return len(feed.paths) == 1 and names.is_identifier(name)
+    lies_over = {*field.shape[1:]} <= {1, *call.arguments.fields[main.path].shape[1:]}
+    return lies_over and bool(((field == 0) | (field == 1)).all())
 
 
-def _traced(call: Call, feed: Feed, kind: Kind | None, messages: Messages) -> Explained:
-    traced = trace(call, feed)
+def _traced(call: Call, feed: Feed, kind: Kind | None, messages: Messages, traced: Trace | None = None) -> Explained:
+    traced = traced or trace(call, feed)
     # A transformer reads a table's columns as it does a signal's steps, so there the name decides.
     is_table = traced.input.ndim == 2 and any(map(names.is_table, call.names_of(feed.path)))
     layout = feed.layout() or find_layout(traced, kind or ("table" if is_table else None), messages)

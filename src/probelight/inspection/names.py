@@ -4,7 +4,9 @@ Names match as whole words, and only settle what the step leaves open.
 """
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+
+from torch import nn
 
 LOGITS = "logits logit out output pred preds prediction predictions scores pred_score probs".split()
 PADDING_MASK = "attention_mask"
@@ -25,6 +27,7 @@ _MASK = re.compile(r"(.*[_.])?masks?", re.IGNORECASE)
 _TABLE = re.compile(r"(.*[_.])?(continuous|cont|numeric(al)?|num|tabular)", re.IGNORECASE)
 _CATEGORIES = re.compile(r"(.*[_.])?(categorical|categories|categ|cats?)", re.IGNORECASE)
 _ABOUT_TOKENS = re.compile(r"(.*[_.])?(token_type|segment|position)(_ids)?", re.IGNORECASE)
+_DECODER = re.compile(r"(.*\.)?(decoder|dec|tgt|trg)(_.*)?", re.IGNORECASE)
 _EMBEDDING = re.compile(r"(.*_)?embed(ding)?s?")
 _BOXES = re.compile(r"(.*_)?b?box(es)?")
 _REGION = re.compile(r"(object_|seg_|segmentation_)?masks?|b?box(es)?")
@@ -56,6 +59,14 @@ def is_categories(name: Hashable) -> bool:
 def is_about_tokens(name: Hashable) -> bool:
     """Whether the input tells where a text's tokens stand, and is no text itself."""
     return bool(_ABOUT_TOKENS.fullmatch(str(name)))
+
+
+def has_decoder(model: nn.Module, arguments: Iterable[Hashable]) -> bool:
+    """Whether the model writes another text than it reads."""
+    configs = (getattr(part, "config", None) for part in model.modules())
+    return any(getattr(x, "is_encoder_decoder", False) for x in configs) or any(
+        _DECODER.fullmatch(str(x)) for x in arguments
+    )
 
 
 def is_embedding(name: Hashable) -> bool:

@@ -1,6 +1,7 @@
 """What a run needs from the training loop around it."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -46,7 +47,7 @@ class Loop:
         """The samples on the model's device. On the CPU they are not copied."""
         device = device_of(model)
         tree = trees.map_tensors(samples.batch.tree, lambda tensor: sent(tensor, device))
-        return Batch.of(tree, samples.batch.size)
+        return replace(Batch.of(tree, samples.batch.size), time_first=samples.batch.time_first)
 
     def precision(self, model: nn.Module, batch: Batch) -> AbstractContextManager[Any]:
         """The context that the model needs for its floating-point types."""

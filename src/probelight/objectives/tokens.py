@@ -1,6 +1,7 @@
 """Tasks with an answer for each token: language models and taggers. One position of each text is explained."""
 
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from probelight.core.config import Config
 from probelight.core.outcome import NO_LABEL, Outcome
 from probelight.core.results.naming import Naming
+from probelight.inspection import names
 from probelight.inspection.call import Call
 from probelight.inspection.inputs import Feed, Tokens
 from probelight.inspection.labels import label_fields, same_numbers
@@ -78,7 +80,7 @@ class LanguageModelling(Tagging):
             return super().labels_in(call, labels)
         # Labels that are a copy of the text also hold its padding, which is no token to explain.
         is_real = torch.cat([mask, torch.ones_like(mask[:, :1])], 1)[:, self.ahead : self.ahead + labels.shape[1]]
-        return labels.where(is_real, NO_LABEL)
+        return labels.to(is_real.device).where(is_real, NO_LABEL)
 
     def named(self, naming: Naming, outcome: Outcome) -> Naming:
         known = [x for x in (outcome.label, outcome.prediction, outcome.target) if x is not None]
@@ -101,13 +103,14 @@ def token_objective(call: Call, feed: Tokens, readout: Readout, config: Config) 
     else:
         fields = label_fields(call.batch, config.label, lambda _: False).items()
         path, labels = next(((path, x) for path, x in fields if task.fits(x)), (None, None))
-    is_aligned = readout.shape[2 - readout.axis] == ids.shape[1]
+    translates = names.has_decoder(call.module, chain(*map(call.names_of, call.arguments.fields)))
+    is_aligned = readout.shape[2 - readout.axis] == ids.shape[1] and not translates
     task = replace(task, has_labels=labels is not None, ahead=0 if is_aligned else None)
     vocabulary: Any = call.module.get_submodule(feed.embedding).num_embeddings
-    if 0.9 * vocabulary <= task.classes and task.classes > ids.max():
-        shifts = labels is not None and not from_step and _are_tokens(labels, ids)
+    if translates or (0.9 * vocabulary <= task.classes and task.classes > ids.max()):
+        shifts = labels is not None and not from_step and not translates and _are_tokens(labels, ids)
         is_causal = labels is None or shifts or _are_tokens(labels[:, : ids.shape[1] - 1], ids[:, 1:])
-        ahead = 1 if is_causal else task.ahead
+        ahead = 1 if is_causal and not translates else task.ahead
         task = LanguageModelling(readout.shape, readout.axis, feed, task.has_labels, ahead, shifts)
     target: Any = config.target
     target = checked_classes(target, task, call.size) if isinstance(target, int | Tensor) else target
@@ -115,4 +118,4 @@ def token_objective(call: Call, feed: Tokens, readout: Readout, config: Config) 
 
 
 def _are_tokens(labels: Tensor, ids: Tensor) -> bool:
-    return labels.shape == ids.shape and bool(((labels == ids) | (labels < 0)).all())
+    return labels.shape == ids.shape and bool(((labels == ids.to(labels.device)) | (labels < 0)).all())

@@ -94,7 +94,8 @@ def _check(checked: CheckedStep) -> str:
     if any(is_image_list(part) for part in exact.tree["arguments"].values()):
         rows = batch.size  # a detector pads its images to one size, so they must stay together
     else:
-        rows = min(batch.size, CHECKED_ROWS)
+        # At its own size too, the checked samples must have a stranger in their batch.
+        rows = min(max(batch.size - checked.own_size, 1), CHECKED_ROWS)
         batch = _with_strangers(batch, rows)
     real = {path: sketch[:rows] for path, sketch in real.items()}
     call, device = checked.call(batch, prepared), device_of(model)

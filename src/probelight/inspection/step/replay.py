@@ -40,15 +40,19 @@ def replay(
         args, kwargs = trees.substitute(event.arguments, inputs)
         if sizes and event.after_size and sizes[0] != sizes[1]:
             args, kwargs = _resized(event, args, kwargs, *sizes)
-        with _autocast(event, list(inputs.values())), without_file_writes():
-            function = event.function if event.module is None else partial(event.function, event.module)
-            result = Recomputed.apply(function, *args) if event in windows else function(*args, **kwargs)
+        run = partial(_run, event, list(inputs.values()))
+        result = Recomputed.apply(run, *args) if event in windows else run(*args, **kwargs)
         replayed.last = result
         replayed.update({new: replayed[old] for old, new in event.rewritten.items()})
         for path, value in event.outputs.items():
             with suppress(KeyError):  # a list with an entry for each sample is now shorter
                 replayed[value] = trees.member(result, path)
     return replayed
+
+
+def _run(event: Event, inputs: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _autocast(event, inputs), without_file_writes():
+        return event.function(*([] if event.module is None else [event.module]), *args, **kwargs)
 
 
 class Replayed(dict[Value, Any]):
