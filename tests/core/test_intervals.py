@@ -17,12 +17,15 @@ def test_critical_values_match_scipy(level, degrees):
 
 
 def test_a_findings_interval_is_students(monkeypatch):
-    def losses(self, swap, rows, donors):
+    def lost(self, probabilities, rows):
         """Only a donor of the other class costs anything."""
-        return torch.linspace(0.5, 1, len(rows)) * (self.classes[rows] != self.classes[donors])
+        return torch.linspace(0.5, 1, len(rows)) * (probabilities.argmax(1) != self.classes[rows])
 
-    monkeypatch.setattr(Intervention, "losses", losses)
-    detector, table = ShortcutDetector(expected=[1], samples=24), torch.stack([SIGNS, torch.randn(300)], 1)
+    monkeypatch.setattr(Intervention, "lost", lost)
+    detector, table = (
+        ShortcutDetector(expected=[1], samples=24),
+        torch.stack([SIGNS * (1 + torch.rand(300)), torch.randn(300)], 1),
+    )
     with warned("predictions depend on"):
         score_of(detector, Fixed(lambda x: 3 * x[:, 0]), TensorDataset(table, LABELS))
     (finding,) = detector.findings

@@ -273,4 +273,7 @@ def test_a_loader_of_single_images_of_several_sizes():
     data = [(image[:, : 8 + 4 * (row % 3 == 0)], label) for row, (image, label) in enumerate(Images())]
     module = module_with(lambda self, batch: self.net(batch[0])).eval()
     found = validate(ExplanationMonitor(), module, loader(data, 1))["saliency"]
-    assert_close(found.values, gradient(module.net, *default_collate([data[index] for index in found.index])))
+    assert (len(found.index), set(found.mask.sum((1, 2)).tolist())) == (16, {80, 120})
+    for values, index in zip(found.values, found.index, strict=True):
+        (expected,) = gradient(module.net, *default_collate([data[index]]))
+        assert_close(values[:, : expected.shape[1]], expected)

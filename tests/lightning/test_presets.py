@@ -115,7 +115,14 @@ def test_every_option_can_be_given_from_yaml():
             "save_dir": "maps",
             "keep": 1,
         },
-        ShortcutDetector: {"expected": "mask.pt", "samples": 48, "stop": True, "loader": 0},
+        ShortcutDetector: {
+            "expected": "mask.pt",
+            "interventions": {"brighter": "torch.maximum"},
+            "allow": ["colour"],
+            "samples": 48,
+            "stop": True,
+            "loader": 0,
+        },
         RepresentationMonitor: {
             "layers": ["net.2", "net.4"],
             "views": ["dead_units"],

@@ -74,7 +74,7 @@ def differences(first, second):
 
 
 def assert_maps_were_made(monitor):
-    assert list(monitor.latest) == [method.name for method in monitor.methods]
+    assert [key for key in monitor.latest if "/" not in key] == [method.name for method in monitor.methods]
     for name, found in monitor.latest.items():
         assert found.heatmap.isfinite().all(), name
         assert found.heatmap.max() > 0, name

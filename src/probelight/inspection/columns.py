@@ -135,7 +135,7 @@ def _categories(call: Call, fields: dict[Path, Tensor]) -> list[Part]:
     if not fields or not any(isinstance(part, nn.Embedding) for part in call.module.modules()):
         return []
     some = call.take([row % call.size for row in range(max(min(call.size, 8), 2))])
-    seen, arguments, steps = _ids_read(some, {}), some.arguments, {}
+    seen, arguments, steps = _ids_read(some, {}), some.arguments, dict[Path, Tensor]()
     for path in fields:
         field = arguments.fields[path]
         if _may_be_categories(field.reshape(some.size, -1), seen, any(map(names.is_categories, call.names_of(path)))):

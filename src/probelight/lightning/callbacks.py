@@ -1,7 +1,7 @@
 """The three callbacks. Each turns its arguments into an analysis, probes and a `Config`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
 from probelight.core.attribution import Attribution
@@ -16,7 +16,6 @@ from probelight.metrics.summary import MetricSpec
 from probelight.monitor.analyses.explanations import Explanations
 from probelight.monitor.analyses.representations import Representations
 from probelight.monitor.analyses.shortcuts import FEWEST_SAMPLES, Shortcuts
-from probelight.shortcuts.cues.cue import Swap
 from probelight.shortcuts.finding import Finding
 from probelight.views.registry import ViewSpec
 
@@ -105,7 +104,7 @@ class ShortcutDetector(MonitorCallback):
         self,
         expected: RegionSpec | Sequence[str | int] | None = None,
         *,
-        interventions: Mapping[str, Swap] | None = None,
+        interventions: Mapping[str, Callable[[Any, Any], Any]] | None = None,
         allow: str | Sequence[str] = (),
         samples: int = 256,
         stop: bool = False,

@@ -187,7 +187,7 @@ def test_embeddings_need_a_partner_and_their_layers_are_watched_without_one(name
             assert saliency(module, data) is None
     else:
         found, net = saliency(module, data), module.net.eval()
-        partners = net(images.flip(3)[: len(found.values)]).detach()
+        partners = net(images.flip(3)).detach()
         assert_explains(found, lambda x: F.cosine_similarity(net(x), partners), images)
     running = trainer(RepresentationMonitor())
     running.fit(module, data, data)

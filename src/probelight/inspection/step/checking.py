@@ -1,6 +1,5 @@
 """Finding a way to call the model that gives the recorded step's scores."""
 
-from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -58,14 +57,16 @@ def check_step(step: Step, recording: Recording, wish: Wish, can_collect: bool) 
     )
 
 
-def _attempts(program: Program, can_collect: bool) -> Iterator[tuple[Way, bool, bool]]:
+def _attempts(program: Program, can_collect: bool) -> list[tuple[Way, bool, bool]]:
     """Each way, with whether it exchanges the batch size and whether it keeps to the recorded one."""
     reads_sizes = any(event.after_size for event in program.recording.events)
+    at_any_size: list[tuple[Way, bool, bool]] = []
+    at_own_size: list[tuple[Way, bool, bool]] = []
     for way in _ways(program, can_collect):
         is_replayed = way != "whole step"
-        at_any_size = [(way, resize, False) for resize in ((True, False) if reads_sizes and is_replayed else (False,))]
-        at_own_size = [(way, False, True)] * (is_replayed and not has_batch_numbers(program.model_events))
-        yield from at_own_size + at_any_size if program.windows else at_any_size + at_own_size
+        at_any_size += [(way, resize, False) for resize in ((True, False) if reads_sizes and is_replayed else (False,))]
+        at_own_size += [(way, False, True)] * (is_replayed and not has_batch_numbers(program.model_events))
+    return at_own_size + at_any_size if program.stitches else at_any_size + at_own_size
 
 
 def _ways(program: Program, can_collect: bool) -> list[Way]:

@@ -134,21 +134,24 @@ class Program:
     def modules(self) -> list[nn.Module]:
         return [event.module for event in self.model_events if event.module is not None and event.is_model]
 
+    @property
+    def stitches(self) -> bool:
+        """Whether the scores are a grid, and the model gets crops: in several calls, or as a batch of another size."""
+        inputs = [x for call in self._calls for x in call.inputs.values() if x.from_data and len(x.shape) > 3]
+        crops = any(event.name == "getitem" for event in upstream_events(inputs))
+        is_grid = self.scores is not None and len(self.scores.shape) > 3
+        return crops and is_grid and (len(self._calls) > 1 or any(x.shape[0] != self.size for x in inputs))
+
     @cached_property
     def windows(self) -> set[Event]:
-        """The model's calls, if there are several and each gets one crop of a grid."""
-        calls = [event for event in self.model_events if event.module is self.use.call.module and event.is_model]
-        inputs = [value for call in calls for value in call.inputs.values() if value.from_data and len(value.shape) > 3]
-        crops = any(event.name == "getitem" for event in upstream_events(inputs))
-        are_plain = all(
-            list(x.inputs) == [(0, 0)]
-            and x.arguments[1:] == ({},)
-            and len(x.arguments[0]) == 1
-            and list(x.outputs) == [()]
-            for x in calls
-        )
-        is_stitched = self.scores is not None and len(self.scores.shape) > 3
-        return set(calls) if crops and are_plain and is_stitched and len(calls) > 1 else set()
+        """The calls on those crops, if there are several, and each is from one tensor to one tensor."""
+        forms = [(list(x.inputs), len(x.arguments[0]), x.arguments[1], list(x.outputs)) for x in self._calls]
+        are_plain = len(forms) > 1 and all(form == ([(0, 0)], 1, {}, [()]) for form in forms)
+        return set(self._calls) if are_plain and self.stitches else set()
+
+    @property
+    def _calls(self) -> list[Event]:
+        return [event for event in self.model_events if event.module is self.use.call.module and event.is_model]
 
     @property
     def may_reorder(self) -> bool:
