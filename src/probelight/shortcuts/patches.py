@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from probelight.core.layout import Shape
 from probelight.core.rows import sent, spaced
 from probelight.isolation.randomness import private_generator
 from probelight.shortcuts import thresholds
@@ -20,7 +21,7 @@ from probelight.shortcuts.swapping import Pairs, RowSwap
 SHARE = 0.05  # of a sample
 LARGEST = 0.4  # what recurs over more of it is the scene, as in registered scans
 LEAST_GAIN = 0.08  # of a class's patches, for a pattern to be looked for
-MISTAKEN = 0.15
+MISTAKEN = 0.15  # of the other classes, at most, may be taken for one whose patches are suspect
 SEEDS = 6  # patches of a class that may become its pattern
 # Small objects, such as digits, recur too. But then other classes have patches of their own, and none is exact.
 RIVAL_GAIN, RIVAL_SEPARATION = 0.3, 0.35
@@ -32,39 +33,17 @@ class Patches:
     """The strongest patch of each proposing sample, and the two classes whose patches win most samples over."""
 
     def __init__(self, survey: Survey, proposing: Pairs, maps: Tensor) -> None:
-        intervention, self.rows = survey.intervention, proposing.rows
-        self.survey, self.samples, self.classes = survey, survey.samples, intervention.classes
-        self.factor = shrinkage(self.samples.shape[2:])
-        if intervention.form.channels_are_rows:  # the maps are along time alone
-            maps = maps[:, None].expand(-1, *self.samples.shape[2:])
-        weights = shrunk(maps[:, None], self.factor)[:, 0]
-        self.size = tuple(max(round(side * SHARE ** (1 / (maps.ndim - 1))), 1) for side in weights.shape[1:])
-        if intervention.form.channels_are_rows:
-            self.size = (weights.shape[1], max(round(weights.shape[2] * SHARE), 1))
-        for axis, side in enumerate(self.size, start=1):
-            weights = weights.unfold(axis, side, 1).sum(-1)
-        self.corners = torch.zeros(len(self.samples), len(self.size), dtype=torch.long)
-        self.corners[self.rows] = least_of(-weights)[1]
-
-        # A recipient other than the one that the map was made against, whose own mark the patch would cover.
-        alike = (self.classes[proposing.other, None] == self.classes[proposing.other]) & (
-            proposing.other[:, None] != proposing.other
-        )
-        draws = torch.rand(alike.shape, generator=private_generator(intervention.passes.seed), dtype=torch.float32)
-        recipients = proposing.other[(draws * alike + torch.eye(len(alike), dtype=torch.float32) * 1e-6).argmax(1)]
-        pasted, covered = (intervention.probabilities(x, recipients, self.rows) for x in self._swaps())
-        self.gains = (pasted - covered).gather(1, self.classes[self.rows, None])[:, 0].nan_to_num(0)
+        self.survey, self.samples, self.rows = survey, survey.samples, proposing.rows
+        self.classes, self.factor = survey.intervention.classes, shrinkage(survey.samples.shape[2:])
+        self.size, self.corners = self._heaviest_boxes(maps)
+        self.gains = self._gains(proposing.other)
         own = {label: self.gains[self.classes[self.rows] == label] for label in survey.labels}
         ranked = sorted(((float(gains.mean()), label) for label, gains in own.items() if len(gains)), reverse=True)
         self.best = {label: gain for gain, label in ranked[:2]}
-        self.on_blank = are_on_blank(self.samples)
         self.found: dict[int, Clue] = {}
-        for label, gain in self.best.items():  # the second matters if it gains, or as the first one's rival
-            if (
-                gain >= LEAST_GAIN
-                or self.gain >= thresholds.PASTED
-                or any(x.suspicion >= 1 for x in self.found.values())
-            ):
+        for label, gain in self.best.items():
+            is_rival = self.gain >= thresholds.PASTED or any(x.suspicion >= 1 for x in self.found.values())
+            if gain >= LEAST_GAIN or is_rival:
                 mark = self._mark_of(label)
                 self.found |= {one.sides.label: Clue(mark, one) for one in survey.separations(mark, [label])}
 
@@ -73,10 +52,8 @@ class Patches:
         clues = []
         for label, clue in self.found.items():
             if clue.suspicion >= 1 and isinstance(mark := clue.cue, Mark):
-                sides, needed = (
-                    clue.separation.sides,
-                    EXACT_AND_TELLING - clue.separation.strength if self._is_alone(label) else EXACT,
-                )
+                sides = clue.separation.sides
+                needed = EXACT_AND_TELLING - clue.separation.strength if self._is_alone(label) else EXACT
                 doubt = min(mark.exactness(self.samples, sides) / needed, LARGEST / mark.share(self.samples, sides))
                 clues.append(replace(clue, doubt=doubt))
         return clues
@@ -101,11 +78,36 @@ class Patches:
         description, sides = Description("patch", "a small patch", {}), Sides(label, own, others, "")
         return [Lead(description, sides, paste, remedy, thresholds.PASTED, suspicion, control=cover)]
 
+    def _heaviest_boxes(self, maps: Tensor) -> tuple[Shape, Tensor]:
+        """The patches' size, and a corner for each sample, both after shrinking."""
+        in_time_only = self.survey.intervention.form.channels_are_rows
+        maps = maps[:, None].expand(-1, *self.samples.shape[2:]) if in_time_only else maps
+        weights = shrunk(maps[:, None], self.factor)[:, 0]
+        shares = (1, SHARE) if in_time_only else (SHARE ** (1 / (maps.ndim - 1)),) * (maps.ndim - 1)
+        size = tuple(max(round(side * share), 1) for side, share in zip(weights.shape[1:], shares, strict=True))
+        for axis, side in enumerate(size, start=1):
+            weights = weights.unfold(axis, side, 1).sum(-1)
+        corners = torch.zeros(len(self.samples), len(size), dtype=torch.long)
+        corners[self.rows] = least_of(-weights)[1]
+        return size, corners
+
+    def _gains(self, rivals: Tensor) -> Tensor:
+        """What each patch wins for its class. It goes into another sample than the rival that its map was made against.
+
+        In that one, it would lie on the rival's own mark.
+        """
+        intervention = self.survey.intervention
+        alike = (self.classes[rivals, None] == self.classes[rivals]) & (rivals[:, None] != rivals)
+        draws = torch.rand(alike.shape, generator=private_generator(intervention.passes.seed), dtype=torch.float32)
+        recipients = rivals[(draws * alike).fill_diagonal_(1e-6).argmax(1)]
+        pasted, covered = (intervention.probabilities(swap, recipients, self.rows) for swap in self._swaps())
+        return (pasted - covered).gather(1, self.classes[self.rows, None])[:, 0].nan_to_num(0)
+
     def _is_alone(self, label: int) -> bool:
         """Whether no other class has patches that win samples over, that recur, or that it cannot do without."""
         gaining = {other for other, gain in self.best.items() if gain >= RIVAL_GAIN}
-        recurring = {other for other, one in self.found.items() if one.separation.strength >= RIVAL_SEPARATION}
-        if self.on_blank or not gaining | recurring <= {label}:
+        repeating = {other for other, one in self.found.items() if one.separation.strength >= RIVAL_SEPARATION}
+        if are_on_blank(self.samples) or not gaining | repeating <= {label}:
             return False
         return bool(self._lost_without_patch[self.classes[self.rows] != label].mean() < RIVAL_GAIN)
 

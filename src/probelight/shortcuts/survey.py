@@ -57,11 +57,8 @@ class Survey:
     def explains(self, first: Clue, second: Clue) -> bool:
         """Whether the second clue is gone once the first one's carriers lose their cue, as a red caption's cast is."""
         sides, samples = first.separation.sides, self.samples.clone()
-        swap, donors = (
-            first.cue.swap_for(samples, sides),
-            sides.others[torch.arange(len(sides.carriers)) % len(sides.others)],
-        )
-        step = _rows_in_chunk(samples)
+        swap, step = first.cue.swap_for(samples, sides), _rows_in_chunk(samples)
+        donors = sides.others[torch.arange(len(sides.carriers)) % len(sides.others)]
         for rows, others in zip(sides.carriers.split(step), donors.split(step), strict=True):
             with without_autocast(samples.device):
                 samples[rows] = swap(samples[rows], samples[others])
