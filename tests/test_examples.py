@@ -48,7 +48,8 @@ def test_fine_tuning_a_pretrained_resnet_with_both_loggers(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_shortcut_story():
+def test_the_shortcut_story(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # beside another test, two threads mostly wait for each other
     story = run_example("shortcut_story.py", warns=True)
     assert "Cue: patch. Class: 7." in story
     assert Path("runs/evidence.png").exists()
