@@ -19,7 +19,6 @@ BENCHMARKS = [
     "statistics",
     "other_callbacks",
     "models",
-    "more_models",
     "release",
     "explainer",
     "cost",
